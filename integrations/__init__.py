@@ -1,0 +1,1 @@
+"""Tests, demo and benchmarks on the real frameworks. Not shipped."""

@@ -1,0 +1,80 @@
+"""The one list of framework releases. It drives the test environments and the compatibility table."""
+
+from dataclasses import dataclass
+
+TORCH = "torch==2.13.0"
+
+
+@dataclass(frozen=True)
+class Release:
+    distribution: str
+    version: str
+    pins: str
+    """The freeze in integrations/pins that the environment starts from."""
+    overrides: tuple[str, ...] = ()
+    python: str | None = None
+    """None: the interpreter that runs nox."""
+    variant: str = ""
+
+    @property
+    def framework(self) -> str:
+        return self.distribution.removesuffix("-train")
+
+    @property
+    def name(self) -> str:
+        return f"{self.distribution}-{self.version}" + (f"-{self.variant}" if self.variant else "")
+
+    @property
+    def in_ci(self) -> bool:
+        return self.name == self.pins
+
+
+_SKYRL_TRAIN = (
+    "transformers==4.57.1",
+    "huggingface-hub==0.36.2",
+    "datasets==4.0.0",
+    "dill==0.3.8",
+    "multiprocess==0.70.16",
+    "fsspec==2025.3.0",
+    "tokenizers==0.22.2",
+    "ray==2.51.1",
+    "hydra-core==1.3.2",
+    "omegaconf==2.3.1",
+    "antlr4-python3-runtime==4.9.3",
+    "fastapi==0.168.4",
+    "starlette==1.11.2",
+    "opentelemetry-api==1.46.2",
+    "uvicorn==0.58.0",
+)
+_OLD_VERL = ("tensordict==0.10.0", "accelerate==1.10.1", "peft==0.17.1", "psutil==7.2.2")
+
+RELEASES = (
+    Release("trl", "0.19.0", "trl-0.23.0", ("transformers==4.53.3", "tokenizers==0.21.4")),
+    Release("trl", "0.23.0", "trl-0.23.0"),
+    Release("trl", "0.23.0", "trl-0.23.0", ("transformers==4.57.1",), variant="transformers4.57"),
+    Release("trl", "0.26.2", "trl-0.23.0", ("transformers==4.57.1",)),
+    Release("trl", "1.0.0", "trl-1.20.0", ("transformers==5.5.0", "tokenizers==0.22.2", "kernels==0.12.3")),
+    Release("trl", "1.10.0", "trl-1.20.0", ("transformers==5.16.1",)),
+    Release("trl", "1.20.0", "trl-1.20.0"),
+    Release("verl", "0.4.1", "verl-0.5.0", ("tensordict==0.6.2", "setuptools==80.9.0")),
+    Release("verl", "0.5.0", "verl-0.5.0"),
+    Release("verl", "0.6.1", "verl-0.5.0", _OLD_VERL),
+    Release("verl", "0.7.1", "verl-0.9.1"),
+    Release("verl", "0.8.0", "verl-0.9.1"),
+    Release("verl", "0.9.1", "verl-0.9.1"),
+    Release("openrlhf", "0.8.0", "openrlhf-0.8.11"),
+    Release("openrlhf", "0.8.11", "openrlhf-0.8.11"),
+    Release("openrlhf", "0.9.10", "openrlhf-0.11.2"),
+    Release("openrlhf", "0.10.4", "openrlhf-0.11.2"),
+    Release("openrlhf", "0.11.2", "openrlhf-0.11.2"),
+    Release("skyrl-train", "0.3.1", "skyrl-0.5.0", _SKYRL_TRAIN, python="3.12"),
+    Release("skyrl", "0.2.0", "skyrl-0.3.0"),
+    Release("skyrl", "0.3.0", "skyrl-0.3.0"),
+    Release("skyrl", "0.4.0", "skyrl-0.5.0"),
+    Release("skyrl", "0.5.0", "skyrl-0.5.0"),
+    Release("skyrl", "0.5.0", "skyrl-0.5.0", python="3.12", variant="py3.12"),
+)
+
+
+def newest(framework: str) -> Release:
+    return [release for release in RELEASES if release.framework == framework and release.in_ci][-1]

@@ -1,0 +1,86 @@
+"""The tasks behind the Makefile."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from integrations.environments import TEST_TOOLS, prepare
+from integrations.releases import RELEASES, newest
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
+nox.options.download_python = "never"
+
+BY_NAME = {release.name: release for release in RELEASES}
+
+
+def releases(in_ci_only):
+    chosen = [release for release in RELEASES if release.in_ci or not in_ci_only]
+    return nox.parametrize("python,name", [nox.param(each.python, each.name, id=each.name) for each in chosen])
+
+
+@nox.session
+def lint(session):
+    session.install("ruff==0.17.8", "mypy==2.5.0", "wrapt==2.5.2")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session(allow_parallel=True)
+def unit(session):
+    session.install(*TEST_TOOLS, "--editable", ".")
+    session.run("pytest", "tests", *session.posargs)
+
+
+@nox.session(allow_parallel=True)
+@nox.parametrize("python,wrapt", [("3.10", "1.17.3"), ("3.13", "1.17.3"), ("3.13", "2.5.2")])
+def portability(session, wrapt):
+    session.install("pytest", "hypothesis", f"wrapt=={wrapt}", "--editable", ".")
+    session.run("pytest", "tests", *session.posargs)
+
+
+@nox.session(allow_parallel=True)
+@releases(in_ci_only=True)
+def integration(session, name):
+    release = BY_NAME[name]
+    prepare(session, release)
+    session.run("python", "-m", "pytest", f"integrations/{release.framework}", *session.posargs)
+
+
+@nox.session(allow_parallel=True)
+@releases(in_ci_only=False)
+def sweep(session, name):
+    release = BY_NAME[name]
+    prepare(session, release)
+    results = f"--results=integrations/results/{release.name}.json"
+    session.run("python", "-m", "pytest", f"integrations/{release.framework}", results, *session.posargs)
+
+
+@nox.session
+def demo(session):
+    prepare(session, newest("trl"))
+    session.run("python", "-m", "integrations.demo")
+
+
+@nox.session
+@nox.parametrize("framework", [nox.param(name, id=name) for name in ("trl", "verl", "openrlhf")])
+def bench(session, framework):
+    prepare(session, newest(framework))
+    session.run("python", "-m", f"integrations.benchmarks.{framework}_cost", *session.posargs)
+
+
+@nox.session
+def bench_start(session):
+    session.install("--force-reinstall", ".")
+    session.run("python", "-m", "integrations.benchmarks.start_cost")
+
+
+@nox.session
+def docs(session):
+    session.install("--editable", ".")
+    session.run("python", "-m", "integrations.generate_docs")

@@ -1,0 +1,107 @@
+"""Merge a job's records: what was found, how often, and on which ranks."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlguard.cli import _records
+from rlguard.cli._records import Job, MergedFinding
+from rlguard.rules.base import counted
+from rlguard.runtime.errors import InputError
+from rlguard.runtime.log import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the job's log folder")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def execute(options: argparse.Namespace) -> int:
+    folder = options.folder
+    if not folder.is_dir():
+        raise InputError(f"{folder} " + ("is a file; give its folder" if folder.exists() else "does not exist"))
+    job = _records.merge(_records.files_in(folder))
+    if not job.processes:
+        raise InputError(
+            f"{folder} holds no records"
+            + (f" that can be read ({job.skipped[0]})" if job.skipped else "")
+            + ": the job ran without RLGUARD, or with another RLGUARD_LOG_DIR, or could not write there"
+        )
+    print(json.dumps(as_json(job), indent=2) if options.json else as_text(job, messages=True))
+    return 0
+
+
+def as_json(job: Job) -> dict[str, Any]:
+    return {
+        "verdict": job.verdict,
+        "processes": job.processes,
+        "guarded_processes": job.guarded_processes,
+        "rules": [
+            {
+                "rule": rule,
+                **_totals(findings),
+                "findings": [{"action": each.action, **_totals([each])} for each in findings],
+            }
+            for rule, findings in _by_rule(job).items()
+        ],
+        "calls": dict(sorted(job.calls.items())),
+        "failed_guards": job.failures,
+        "skipped": job.skipped,
+    }
+
+
+def as_text(job: Job, messages: bool) -> str:
+    return "\n".join(map(printable, _lines(job, messages)))
+
+
+def _lines(job: Job, messages: bool) -> Iterator[str]:
+    ran = f"guards ran in {job.guarded_processes} of {job.processes} processes, on {counted(job.calls.total(), 'call')}"
+    yield {
+        "findings": f"rlguard: found faults; {ran}",
+        "clean": f"rlguard: guarded and clean; {ran}",
+        "partly-guarded": f"rlguard: no findings, but some guards failed; {ran}",
+        "no-guard-ran": "rlguard: no guard ever ran, so nothing was checked; see `rlguard doctor`",
+    }[job.verdict]
+    for rule, findings in _by_rule(job).items():
+        totals = _totals(findings)
+        facts = [counted(totals["rows"], "row")] if totals["rows"] else []
+        facts.append(f"seen {counted(totals['count'], 'time')}")
+        facts += [f"{'rank' if len(totals['ranks']) == 1 else 'ranks'} {_spans(totals['ranks'])}"] * bool(
+            totals["ranks"]
+        )
+        actions = "routine" if totals["routine"] else "/".join(sorted({each.action for each in findings}))
+        yield from [""] * messages
+        yield f"{'' if messages else '  '}{rule} ({actions}): {', '.join(facts)}"
+        for finding in findings if messages else ():
+            first = finding.first
+            yield f"  first at {first['time']} on {first['host']}, pid {first['pid']}:"
+            yield from (f"    {line}" for line in first["message"].split("\n"))
+    yield from (f"  not guarded: {target}: {reason}" for target, reason in job.failures.items())
+    yield from (f"  skipped {note}" for note in job.skipped[:10])
+    if len(job.skipped) > 10:
+        yield f"  skipped lines in {len(job.skipped) - 10} more files"
+
+
+def _by_rule(job: Job) -> dict[str, list[MergedFinding]]:
+    rules: dict[str, list[MergedFinding]] = {}
+    for finding in sorted(job.findings.values(), key=lambda finding: finding.first["time"]):
+        rules.setdefault(finding.rule, []).append(finding)
+    return rules
+
+
+def _totals(findings: list[MergedFinding]) -> dict[str, Any]:
+    return {
+        "rows": sum(finding.rows for finding in findings),
+        "count": sum(finding.count for finding in findings),
+        "ranks": sorted({rank for finding in findings for rank in finding.ranks}),
+        "routine": all(finding.routine for finding in findings),
+        "first": findings[0].first,
+    }
+
+
+def _spans(ranks: Iterable[int]) -> str:
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

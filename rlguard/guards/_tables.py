@@ -1,0 +1,68 @@
+"""Reads a `datasets` table in chunks, so that memory does not grow with it."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlguard.rules.base import Fault
+from rlguard.runtime.binding import Binding
+
+CHUNK = 1000
+
+
+def is_table(dataset: object) -> bool:
+    import datasets
+
+    return isinstance(dataset, datasets.Dataset)
+
+
+def is_stream(dataset: object) -> bool:
+    import datasets
+
+    return isinstance(dataset, datasets.IterableDataset)
+
+
+def cells(table: Any, column: str) -> Iterator[Any]:
+    for chunk in _chunks(table, [column]):
+        yield from chunk[column].to_pylist()
+
+
+def arrays(table: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Each row's token columns, as numpy arrays."""
+    for chunk in _chunks(table, columns):
+        values = [chunk[column].to_numpy(zero_copy_only=False) for column in columns]
+        yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
+
+
+def null_rows(table: Any, column: str) -> list[int]:
+    if not table.data.column(column).null_count:
+        return []
+    return [row for row, cell in enumerate(cells(table, column)) if cell is None]
+
+
+def without(size: int, rows: Sequence[int]) -> list[int]:
+    gone = set(rows)
+    return [row for row in range(size) if row not in gone]
+
+
+def _chunks(table: Any, columns: Sequence[str]) -> Iterator[Any]:
+    if len(table):
+        yield from table.with_format("arrow").select_columns(list(columns)).iter(CHUNK)
+
+
+@dataclass
+class StreamCheck:
+    """A filter for a stream: judges each row as it passes, and removes it only if that is the repair."""
+
+    binding: Binding
+    find: Callable[[Mapping[str, Any]], Fault | None]
+
+    def __call__(self, row: Mapping[str, Any]) -> bool:
+        return not self.binding.judge_later(functools.partial(self.find, row))
+
+
+def in_chunks(column: Any) -> Iterator[Any]:
+    """The cells of a list, or of a lazy column, which is far slower to read row by row."""
+    for start in range(0, len(column), CHUNK):
+        yield from column[start : start + CHUNK]

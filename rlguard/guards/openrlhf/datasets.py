@@ -1,0 +1,114 @@
+"""The constructors of RewardDataset, SFTDataset and PromptDataset."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from rlguard.guards import _callers, _filters, _tables
+from rlguard.guards.openrlhf import _losses, _rows
+from rlguard.guards.openrlhf._flags import flag, value
+from rlguard.rules import dropped_rows, empty_dataset, malformed_row
+from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard
+
+RULES = [dropped_rows.RULE, empty_dataset.RULE, malformed_row.RULE]
+
+
+@guard("openrlhf.datasets.reward_dataset:RewardDataset.__init__", rules=RULES, reads=["dataset"])
+def reward_dataset(call: Call) -> Steps:
+    def reasons(dropped: Any) -> list[Reason]:
+        if call.instance.is_dpo:
+            return [_long_prompt(call.instance)] * len(dropped)
+        return [Reason("the prompt is null", "mend those rows")] * len(dropped)
+
+    keys = ("prompt_key", "chosen_key", "rejected_key")
+    yield from _construct(call, keys, keys[1:], ("prompts", "chosens", "rejects", "extras"), reasons)
+
+
+@guard("openrlhf.datasets.sft_dataset:SFTDataset.__init__", rules=RULES, reads=["dataset"])
+def sft_dataset(call: Call) -> Steps:
+    dataset = call.instance
+
+    def reason(response: Any, prompt_tokens: int) -> Reason:
+        if prompt_tokens >= dataset.max_length - 2:
+            return _long_prompt(dataset)
+        if not response and not dataset.output_key and not dataset.apply_chat_template:
+            return Reason(
+                f"there is no answer, as {flag('data.output_key')} is not set", f"set {flag('data.output_key')}"
+            )
+        return Reason(f"the {'prompt' if response else 'answer'} is empty or null", "mend those rows")
+
+    def reasons(dropped: Any) -> list[Reason]:
+        return list(map(reason, _tables.cells(dropped, "response"), _tables.cells(dropped, "prompt_ids_len")))
+
+    columns = ("prompts", "responses", "prompt_ids_lens", "response_ranges")
+    yield from _construct(call, ("input_key", "output_key"), ("output_key",), columns, reasons)
+
+
+@guard("openrlhf.datasets.prompts_dataset:PromptDataset.__init__", rules=RULES[1:], reads=["dataset", "strategy"])
+def prompt_dataset(call: Call) -> Steps:
+    yield ATTEMPT
+    table, args = call["dataset"], call["strategy"].args
+    if not _tables.is_table(table):
+        return
+    if not len(table):
+        yield empty_dataset.found("prompt set", cause="it was given no rows", fix="check the data path", fatal=False)
+        return
+    # Without any template, an agent may be meant to get the messages as they are.
+    chat = bool(value(args, "data.apply_chat_template")) or not getattr(call.instance, "input_template", None)
+    columns = {"data.input_key": value(args, "data.input_key")}
+    yield _rows.check(table, columns, chat=chat, text=(), crashed=call.error is not None)
+
+
+def _construct(
+    call: Call,
+    keys: Collection[str],
+    answer_keys: Collection[str],
+    attributes: Collection[str],
+    reasons: Callable[[Any], list[Reason]],
+) -> Steps:
+    with _filters.watching("openrlhf") as filters:
+        yield ATTEMPT
+    dataset, table = call.instance, call["dataset"]
+    if not _tables.is_table(table):
+        return
+    if not len(table):
+
+        def build_empty() -> None:
+            vars(dataset).update({name: [] for name in attributes})
+            call.returns(None)
+
+        yield empty_dataset.found(
+            "dataset",
+            cause="it was given no rows; train_rm makes its eval set from 1% of the training set",
+            fix=f"pass {flag('eval.dataset')} if this is the eval set; otherwise check the data path",
+            fatal=False,
+            repair=build_empty if call.error is not None and filters else None,
+        )
+        return
+    filtered = filters[0] if filters and filters[0].after is not None else None
+    dropped = filtered.dropped if filtered else []
+    _losses.of(dataset).filtered = filtered
+    # A subclass with its own process_data may read other columns, or cope with nulls.
+    if _callers.defined_in(dataset.process_data, "openrlhf") and table.format["type"] != "custom":
+        chat = bool(getattr(dataset, "apply_chat_template", None)) and not getattr(dataset, "pretrain_mode", False)
+        used = [key for key in keys if getattr(dataset, key, None)]
+        if getattr(dataset, "pretrain_mode", False):
+            used = used[:1]
+        yield _rows.check(
+            table,
+            {f"data.{key}": getattr(dataset, key) for key in used},
+            chat=chat,
+            text=[f"data.{key}" for key in (keys if chat and "prompt_key" in keys else answer_keys)],
+            crashed=call.error is not None,
+            dropped=dropped,
+        )
+    if filtered and dropped:
+        lost = dropped_rows.by_reason(dropped, reasons(filtered.before.select(dropped)))
+        # This may be an eval set. If it is the training set, the trainer's guard stops the run.
+        yield empty_dataset.check_filter(lost, len(filtered.before), fatal=False)
+
+
+def _long_prompt(dataset: Any) -> Reason:
+    part = "the text before the last turn" if getattr(dataset, "multiturn", False) else "the prompt"
+    return dropped_rows.too_long(part, flag("data.max_len"), dataset.max_length)

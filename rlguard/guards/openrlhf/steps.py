@@ -1,0 +1,70 @@
+"""Runs that would take no step."""
+
+from collections.abc import Sized
+from typing import Any
+
+from rlguard.guards.openrlhf import _losses
+from rlguard.guards.openrlhf._flags import flag, value
+from rlguard.rules import empty_dataset, zero_steps
+from rlguard.rules.base import Fault
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Steps, Target, guard
+
+RULES = [empty_dataset.RULE, zero_steps.RULE]
+_STRATEGY = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy"
+
+
+@guard(
+    "openrlhf.trainer.rm_trainer:RewardModelTrainer.fit",
+    "openrlhf.trainer.dpo_trainer:DPOTrainer.fit",
+    "openrlhf.trainer.sft_trainer:SFTTrainer.fit",
+    Target("openrlhf.trainer.kto_trainer:KTOTrainer.fit", None),
+    Target("openrlhf.trainer.kd_trainer:KDTrainer.fit", None),
+    Target("openrlhf.trainer.prm_trainer:ProcessRewardModelTrainer.fit", None),
+    rules=RULES,
+    reads=["args", "num_update_steps_per_epoch"],
+)
+def fit(call: Call) -> Steps:
+    trainer = call.instance
+    loader = getattr(trainer, "train_dataloader", None)
+    # SFT carries an unfinished step over into the next epoch.
+    starved = isinstance(loader, Sized) and len(loader) * trainer.epochs < trainer.strategy.accumulated_gradient
+    if call["num_update_steps_per_epoch"] == 0 or (starved and trainer.epochs):
+        batch_size = value(call["args"], "train.batch_size")
+        yield _too_few(getattr(loader, "dataset", None), batch_size, flag("train.batch_size"))
+
+
+@guard(f"{_STRATEGY}.setup_dataloader", rules=RULES, reads=["replay_buffer", "batch_size", "shuffle"])
+def training_loader(call: Call) -> Steps:
+    """Only training sets are shuffled. This is earlier than `fit`, and also serves PPO's prompts."""
+    dataset = call["replay_buffer"]
+    if not call["shuffle"] or not hasattr(dataset, "__len__"):
+        return
+    if not len(dataset):
+        yield _too_few(dataset, 1, "")
+        return
+    yield RUN
+    if not len(call.result) and type(dataset).__name__ == "PromptDataset":
+        yield _too_few(dataset, call["batch_size"], "--rollout_batch_size or --vllm_generate_batch_size")
+
+
+@guard(f"{_STRATEGY}.setup_distributed", rules=[zero_steps.RULE])
+def gradient_accumulation(call: Call) -> Steps:
+    yield RUN
+    strategy = call.instance
+    trains = value(strategy.args, "train.batch_size") is not None
+    if trains and strategy.accumulated_gradient == 0 and not getattr(strategy, "use_dynamic_batch", False):
+        ranks = strategy.world_size // strategy.ring_attn_size // getattr(strategy, "ds_tensor_parallel_size", 1)
+        settings = flag("train.batch_size"), flag("train.micro_batch_size")
+        yield zero_steps.below_micro_batch(strategy.train_batch_size, strategy.micro_train_batch_size, ranks, settings)
+
+
+def _too_few(dataset: Any, needed: int, setting: str) -> Fault:
+    history = _losses.of(dataset).history()
+    if dataset is not None and not len(dataset):
+        fix = f"raise {flag('data.max_len')}, or see the findings above" if history else "check the data path"
+        return empty_dataset.found("training set", cause=history or "it was given no rows", fix=fix)
+    few = dataset is not None and zero_steps.check_rows(len(dataset), needed, setting, history)
+    return few or zero_steps.took_none(
+        "the data does not fill one batch on every rank", f"lower {setting}, or add data"
+    )

@@ -1,0 +1,1 @@
+"""Guards for TRL, and for the parts of transformers that TRL calls."""

@@ -1,0 +1,77 @@
+"""TRL's length filters."""
+
+import functools
+from typing import Any
+
+from rlguard.guards import _filters, _tables
+from rlguard.guards.trl import _trainers
+from rlguard.guards.trl._trainers import TRAIN, moved, stable
+from rlguard.rules import dropped_rows, empty_dataset
+from rlguard.rules.base import Fault
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard
+
+RULES = [dropped_rows.RULE, empty_dataset.RULE]
+
+
+@guard(
+    *(stable(name, "_prepare_dataset") for name in ("DPO", "SFT")),
+    stable("Reward", "_prepare_dataset", since="0.26"),
+    stable("KTO", "_prepare_dataset", since="1.10"),
+    rules=RULES,
+    reads=["dataset", "args", "dataset_name"],
+)
+def prepare_dataset(call: Call) -> Steps:
+    trainer, source = call.instance, call["dataset"]
+    seen = _trainers.filters.setdefault(trainer, {})
+    # A dict of eval sets may have a key "train"; __init__ prepares the training set first.
+    training = call["dataset_name"] == "train" and (TRAIN not in seen or hasattr(trainer, "train_dataset"))
+    label = TRAIN if training else _trainers.eval_label(call["dataset_name"])
+    reason = _reason(call, call["args"])
+    in_stream = functools.partial(dropped_rows.in_stream, reason, label)
+    with _filters.watching("trl", functools.partial(call.binding.judge_later, in_stream)) as filters:
+        yield ATTEMPT
+    seen[label] = filters[-1] if filters else _filters.Filtered(source)
+    yield _judge(call, source, label, seen[label], reason)
+
+
+@guard(
+    stable("Reward", "__init__"),
+    *moved("cpo", "CPO", "__init__"),
+    *moved("orpo", "ORPO", "__init__"),
+    rules=RULES,
+    reads=["args", "train_dataset", "eval_dataset"],
+)
+def prepare_in_init(call: Call) -> Steps:
+    if hasattr(call.instance, "_prepare_dataset"):
+        return
+    with _filters.watching("trl") as filters:
+        yield ATTEMPT
+    sources = {TRAIN: call["train_dataset"], _trainers.eval_label("eval"): call["eval_dataset"]}
+    seen = _trainers.filters[call.instance] = dict(zip(sources, filters, strict=False))
+    for label, source in sources.items():
+        yield _judge(call, source, label, seen.get(label) or _filters.Filtered(source), _reason(call, call["args"]))
+
+
+def _reason(call: Call, args: Any) -> dropped_rows.Reason:
+    target = call.binding.target.attribute
+    if target.startswith("SFT"):
+        cause = f"no label is left to train on within max_length={args.max_length}"
+        return dropped_rows.Reason(cause, "raise max_length")
+    part = "one side of the pair" if target.startswith("Reward") else "the prompt"
+    return dropped_rows.too_long(part, "max_length", getattr(args, "max_length", None))
+
+
+def _judge(
+    call: Call, source: Any, label: str, filtered: _filters.Filtered, reason: dropped_rows.Reason
+) -> Fault | None:
+    if not _tables.is_table(source):
+        return None
+    fatal = label == TRAIN or call.error is not None
+    if not len(source):
+        return empty_dataset.found(label, cause="it was empty when given", fix="check how it is loaded", fatal=fatal)
+    if filtered.after is None:
+        return None
+    size = len(filtered.before)
+    where = label if size == len(source) else f"{label}, numbered after unpairing"
+    return empty_dataset.check_filter({reason: filtered.dropped}, size, fatal=fatal, where=where)

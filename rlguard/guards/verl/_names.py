@@ -1,0 +1,4 @@
+"""What verl's users call things."""
+
+REWARD_FUNCTION = "the reward function (compute_score)"
+ROLLOUT = "the rollout engine or agent loop"

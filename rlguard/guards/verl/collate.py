@@ -1,0 +1,74 @@
+"""The data loaders' `collate_fn`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from rlguard.guards import _padding
+from rlguard.guards.verl import _columns
+from rlguard.rules import empty_batch, malformed_batch, ragged_column
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard
+
+# The chat scheduler, agent loop and SGLang rollout of the releases that stack lists call .tolist() on its cells.
+_CHAT = "raw_prompt"
+
+
+@guard(
+    "verl.utils.dataset.rl_dataset:collate_fn",
+    rules=[ragged_column.RULE, empty_batch.RULE, malformed_batch.RULE],
+    reads=["data_list"],
+)
+def collate(call: Call) -> Steps:
+    rows = call["data_list"]
+    if not isinstance(rows, (list, tuple)):
+        return
+    if not rows:
+        yield _padding.no_rows(call)
+        return
+    yield ATTEMPT
+    # A key that some row lacks, or holds as another type, leaves a short column.
+    if call.error is not None or any(len(column) != len(rows) for column in call.result.values()):
+        import torch
+
+        if fault := malformed_batch.check_records(rows, torch.is_tensor):
+            yield fault
+            return
+        yield from _keep_unstackable_cells(call, rows)
+    if call.error is None and _stacks_lists(inspect.unwrap(call.original)):
+        batch = call.result
+        if keys := [key for key, column in batch.items() if _needs_cells(key, column)]:
+            yield ragged_column.reshaped(keys, lambda: call.returns(batch | {k: _cells(k, batch[k]) for k in keys}))
+
+
+def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
+    import torch
+
+    columns: Any = {key: [row[key] for row in rows] for key, value in rows[0].items() if not torch.is_tensor(value)}
+    refused = _columns.unstackable(columns)
+
+    def rebuild() -> None:
+        rest = call.original([{key: value for key, value in row.items() if key not in refused} for row in rows])
+        call.returns(rest | {key: _columns.of_cells(columns[key]) for key in refused})
+
+    if refused:
+        yield ragged_column.clashing(refused, rebuild)
+
+
+@functools.cache
+def _stacks_lists(collate_fn: Callable[..., Any]) -> bool:
+    """True up to verl 0.5.0."""
+    return bool(collate_fn([{"probe": [0]}])["probe"].ndim > 1)
+
+
+def _needs_cells(key: str, column: Any) -> bool:
+    if column.dtype != object:
+        return False
+    return bool(column.ndim > 1 or (key == _CHAT and any(isinstance(cell, list) for cell in column)))
+
+
+def _cells(key: str, column: Any) -> Any:
+    if key == _CHAT and column.ndim == 1:
+        column = [_columns.of_cells(cell) if isinstance(cell, list) else cell for cell in column]
+    return _columns.of_cells(column)

@@ -1,0 +1,42 @@
+"""Decides which column plays which role."""
+
+from collections.abc import Sequence
+
+from rlguard.preflight.job import Job
+from rlguard.rules.base import quoted
+from rlguard.runtime.errors import InputError
+
+
+def choose(job: Job, present: Sequence[str]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+
+    def pick(role: str, *usual: str, required: bool = True) -> bool:
+        wanted = [job.columns[role]] if role in job.columns else list(usual)
+        if found := [name for name in wanted if name in present]:
+            chosen[role] = found[0]
+        # Passing over a column "Prompt" would give plausible and wrong counts.
+        elif required or role in job.columns or any(name.strip().lower() in wanted for name in present):
+            raise InputError(
+                f"{job.data} has no column {' or '.join(map(repr, wanted))}; it has {quoted(present, 20)}. "
+                f"Name the right one with --{role}-key"
+            )
+        return role in chosen
+
+    if job.target == "verl":
+        pick("prompt", "prompt")
+    elif job.target == "openrlhf-sft":
+        pick("prompt", *(["input", "prompt", "messages"] if "text" not in job.columns else [job.columns["text"]]))
+        pick("completion", "output", "completion", required=not job.chat_template)
+    elif job.target != "trl-sft":
+        pick("chosen", "chosen")
+        pick("rejected", "rejected")
+        pick("prompt", "prompt", required=False)
+    elif "text" not in job.columns and pick("prompt", "prompt", required="completion" in job.columns):
+        pick("completion", "completion")
+    else:
+        pick("text", "messages", "conversations", "text")
+    if unused := [role for role, name in job.columns.items() if name not in chosen.values()]:
+        raise InputError(f"--{unused[0]}-key does not apply to {job.target} with these columns")
+    if len(set(chosen.values())) < len(chosen):
+        raise InputError(f"one column cannot have two roles: {chosen}")
+    return chosen

@@ -1,0 +1,1 @@
+"""One module per rule: its explanation, its wording and its check on plain data. Knows no framework."""

@@ -1,0 +1,38 @@
+from collections.abc import Sequence
+
+from rlguard.rules.base import Fault, Rule
+
+RULE = Rule(
+    "empty-response",
+    "raise",
+    summary="A rollout has no tokens",
+    problem="The inference engine or a custom rollout returns a response of length 0, often after an abort.",
+    harm="The run dies on an IndexError, or the reward lands on padding and shifts the advantages of the other "
+    "responses to that prompt.",
+    response="Stops where the framework would crash, and otherwise warns. Rows are never dropped, because the "
+    "trainers count on their number.",
+    advice="Find out why the engine returned nothing. Have a custom rollout retry, or return at least an EOS token.",
+    reports=("https://github.com/volcengine/verl/issues/6476", "https://github.com/volcengine/verl/issues/5956"),
+)
+
+
+def check(rows: Sequence[int], size: int, *, fatal: bool, source: str) -> Fault | None:
+    if not rows:
+        return None
+    return _fault(f"{len(rows)} of {size} responses have no tokens", rows, fatal, source)
+
+
+def single(source: str) -> Fault:
+    return _fault("a response has no tokens", (), True, source)
+
+
+def _fault(what: str, rows: Sequence[int], fatal: bool, source: str) -> Fault:
+    effect = "the trainer cannot go on with" if fatal else "still takes part in its group's baseline"
+    return Fault(
+        RULE,
+        what=what,
+        rows=rows,
+        cause=f"{source} returned an empty response, which {effect}",
+        fix=f"check {source} for aborted requests and prompts that fill the context; return at least an EOS token",
+        default="raise" if fatal else "warn",
+    )

@@ -1,0 +1,65 @@
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rlguard.rules.base import Fault, Rule, quoted
+
+RULE = Rule(
+    "malformed-row",
+    "raise",
+    summary="A row is null or of the wrong type",
+    problem="A column that the trainer reads is missing or null, or holds messages where text is expected, "
+    "or the reverse.",
+    harm="The run crashes when it reaches the row, perhaps hours in, or trains on text such as 'User: None'.",
+    response="Stops, and names the column and the rows.",
+    advice="Mend or remove the rows, correct the column name, or switch the chat template on or off to suit the data.",
+    reports=("https://github.com/volcengine/verl/issues/3272",),
+)
+
+NULL = "is null"
+NOT_MESSAGES = "is not a list of messages"
+
+
+def chat_problem(value: Any) -> str | None:
+    """Why a chat template cannot render this value, if its form shows why."""
+    if value is None:
+        return NULL
+    if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
+        return NOT_MESSAGES
+    if not value:
+        return "has no messages"
+    if any(message.get("role") is None for message in value):
+        return "has a message with no 'role'"
+    if any(message.get("content") is None and not message.get("tool_calls") for message in value):
+        return "has a message with no 'content'"
+    return None
+
+
+def check_column(column: str, problems: Iterable[str | None], size: int, fix: str = "") -> Fault | None:
+    """`problems` has one entry for each row."""
+    bad = {row: problem for row, problem in enumerate(problems) if problem}
+    return found(column, list(bad), next(iter(bad.values())), size, fix) if bad else None
+
+
+def found(column: str, rows: Sequence[int], problem: str, size: int | None, fix: str = "") -> Fault:
+    share = f"{len(rows)} of {size} rows" if size else "a row"
+    return Fault(
+        RULE,
+        what=f"column {quoted([column])} is unusable in {share}",
+        rows=rows,
+        dataset_size=size,
+        cause=f"{quoted([column])} {problem}",
+        fix=fix or "mend or remove these rows",
+        details={"column": column},
+        variant=column,
+    )
+
+
+def missing_column(column: str, present: Sequence[str], setting: str) -> Fault:
+    return Fault(
+        RULE,
+        what=f"the data has no column {quoted([column])}",
+        cause=f"its columns are {quoted(present)}",
+        fix=f"set {setting} to one of them",
+        details={"column": column},
+        variant=column,
+    )

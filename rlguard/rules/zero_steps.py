@@ -1,0 +1,38 @@
+from rlguard.rules.base import Fault, Rule, counted
+
+RULE = Rule(
+    "zero-steps",
+    "raise",
+    summary="The run would take no optimizer step",
+    problem="There are fewer rows than one batch, the batch is smaller than one micro-batch on each rank, "
+    "or sampling never fills a batch.",
+    harm="The run divides by zero, or reports success and saves a model that was never trained.",
+    response="Stops, with the number of rows and the number that a step needs. Evaluation-only runs are left alone.",
+    advice="Lower the batch size, or add data. Look for rows that an earlier finding reported as dropped.",
+    reports=("https://github.com/OpenRLHF/OpenRLHF/issues/860", "https://github.com/OpenRLHF/OpenRLHF/issues/584"),
+)
+
+
+def check_rows(rows: int, needed: int, setting: str, history: str = "") -> Fault | None:
+    if rows >= needed:
+        return None
+    return Fault(
+        RULE,
+        what=f"the training set has {counted(rows, 'row')}, and one step needs {needed}",
+        cause="an incomplete batch is never trained on" + (f"; {history}" if history else ""),
+        fix=f"lower {setting}, or add data",
+        details={"available": rows, "needed": needed},
+    )
+
+
+def below_micro_batch(batch: int, micro_batch: int, ranks: int, settings: tuple[str, str]) -> Fault:
+    return Fault(
+        RULE,
+        what=f"a batch of {batch} holds no complete round of micro-batches",
+        cause=f"{settings[1]}={micro_batch} on {counted(ranks, 'data-parallel rank')} takes {micro_batch * ranks} rows",
+        fix=f"raise {settings[0]} to a multiple of {micro_batch * ranks}, or lower {settings[1]}",
+    )
+
+
+def took_none(cause: str, fix: str) -> Fault:
+    return Fault(RULE, what="training comes to 0 optimizer steps", cause=cause, fix=fix)

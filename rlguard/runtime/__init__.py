@@ -1,0 +1,1 @@
+"""Settings, import watching, patching, policy and the record. Knows no framework."""

@@ -1,0 +1,84 @@
+"""This process's findings. Repeats are counted, so memory stays bounded."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from rlguard.rules.base import Fault
+from rlguard.runtime import record
+
+LIMIT = 200
+"""Past this many, new findings are told apart by rule, place and action alone."""
+ROWS_KEPT = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    rule: str
+    action: str
+    """warn, fix or raise."""
+    message: str
+    details: Mapping[str, Any]
+    count: int
+
+
+class _Entry:
+    def __init__(self, identity: str, finding: Finding, routine: bool) -> None:
+        self.identity = identity
+        self.finding = finding
+        self.routine = routine
+        self.tally = record.Tally(self._record, growth=1.05)
+        self._recorded_in: str | None = None
+
+    def _record(self, count: int) -> None:
+        if self._recorded_in == record.current_file():
+            record.write("count", id=self.identity, count=count)
+        else:
+            fields = dataclasses.asdict(self.finding) | {"count": count}
+            record.write("finding", id=self.identity, routine=self.routine, **fields)
+            self._recorded_in = record.current_file()
+
+
+_entries: dict[str, _Entry] = {}
+
+
+def enter(fault: Fault, place: str, action: str, message: str, routine: bool) -> bool:
+    """Count the fault. True the first time."""
+    identity = _identity(fault.rule.name, place, action, routine, fault.identity)
+    if identity not in _entries and len(_entries) >= LIMIT:
+        identity = _identity(fault.rule.name, place, action, routine, "overflow")
+    new = identity not in _entries
+    if new:
+        _entries[identity] = _Entry(identity, Finding(fault.rule.name, action, message, _details(fault), 0), routine)
+    _entries[identity].tally.add()
+    return new
+
+
+def findings() -> list[Finding]:
+    return [dataclasses.replace(entry.finding, count=entry.tally.count) for entry in list(_entries.values())]
+
+
+def clear() -> None:
+    for entry in list(_entries.values()):
+        entry.tally.restart()
+    _entries.clear()
+
+
+def _identity(*parts: object) -> str:
+    """The same in every process, so that a report can merge the ranks."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+
+
+def _details(fault: Fault) -> dict[str, Any]:
+    details = dict(fault.details)
+    if fault.rows:
+        details.update(affected=len(fault.rows), rows=list(fault.rows[:ROWS_KEPT]))
+    if fault.dataset_size is not None:
+        details.update(dataset_size=fault.dataset_size)
+    return details
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=clear)

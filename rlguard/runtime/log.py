@@ -1,0 +1,57 @@
+"""Output through the `rlguard` logger, which reaches stderr whatever the host did to logging."""
+
+import logging
+import os
+import sys
+import traceback
+
+logger = logging.getLogger("rlguard")
+
+_noticed: set[str] = set()
+
+
+class _StderrUnlessHandled(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        others = [handler for handler in logger.handlers if handler is not self]
+        inherited = logging.root.handlers if logger.propagate else []
+        printed = any(
+            getattr(handler, "stream", None) is sys.stderr and record.levelno >= handler.level for handler in inherited
+        )
+        if not others and not printed:
+            logging.StreamHandler().emit(record)
+
+
+logger.addHandler(_StderrUnlessHandled())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.WARNING)  # or a quiet root logger would hide every finding
+
+
+def emit(level: int, message: str) -> None:
+    logger.disabled = False  # logging.config.dictConfig disables existing loggers by default, and Hydra calls it
+    logger.log(level, "%s", message)
+
+
+def notice(text: str) -> None:
+    """Warn, once, about rlguard itself."""
+    if text not in _noticed:
+        _noticed.add(text)
+        emit(logging.WARNING, f"rlguard: {printable(text)}")
+
+
+def forget_notices() -> None:
+    _noticed.clear()
+
+
+def printable(line: str) -> str:
+    """Control characters as escapes, so that a name from a user's file cannot drive the terminal."""
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def describe_bug(error: Exception) -> str:
+    """Type and place only, because an exception's text may quote training data."""
+    if isinstance(error, ImportError) and error.name:
+        return f"cannot import {error.name}"
+    package = os.path.dirname(os.path.dirname(__file__))
+    frames = traceback.extract_tb(error.__traceback__)
+    last = ([frame for frame in frames if frame.filename.startswith(package)] or frames)[-1]
+    return f"{type(error).__name__} at {os.path.basename(last.filename)}:{last.lineno}, a bug in rlguard"

@@ -1,0 +1,25 @@
+"""Which release of a package is installed. Used for wording, never to decide whether to attach."""
+
+import functools
+import re
+from importlib import metadata
+
+
+@functools.cache
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def label(package: str) -> str:
+    return f"{package} {version(package) or '(version unknown)'}"
+
+
+def is_at_least(package: str, oldest: str) -> bool:
+    return _numbers(version(package) or "0") >= _numbers(oldest)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)[:3]]
