@@ -58,7 +58,9 @@ def sweep(session, name):
     release = BY_NAME[name]
     prepare(session, release)
     results = f"--results=integrations/results/{release.name}.json"
-    session.run("python", "-m", "pytest", f"integrations/{release.framework}", results, *session.posargs)
+    session.run(
+        "python", "-m", "pytest", f"integrations/{release.framework}", "-m", "not processes", results, *session.posargs
+    )
 
 
 @nox.session

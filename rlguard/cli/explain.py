@@ -24,9 +24,7 @@ def execute(options: argparse.Namespace) -> int:
         raise InputError(str(error)) from None
     print(f"{rule.name}: {rule.summary}\nDefault action: {rule.default}")
     for heading, text in sections(rule).items():
-        print(
-            f"\n{heading}\n{textwrap.fill(text, 100, initial_indent='  ', subsequent_indent='  ', break_on_hyphens=False)}"
-        )
+        print(f"\n{heading}\n{textwrap.indent(textwrap.fill(text, 98, break_on_hyphens=False), '  ')}")
     return 0
 
 

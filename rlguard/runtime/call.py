@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rlguard.rules.base import Rule
 from rlguard.runtime import notes, policy
@@ -177,7 +177,7 @@ class Call:
                 step = steps.send(repaired)
             except StopIteration:
                 return None
-        return None if step is _DONE else step
+        return None if step is _DONE else cast(Proceed, step)
 
     def _close(self) -> None:
         """Leave the guard's `with` and `finally` blocks now, not at garbage collection."""

@@ -47,9 +47,9 @@ class ImportWatch:
 
     def defer_if_unfinished(self, name: str) -> bool:
         """A module that was in mid-import before it was watched gets its callback at a later import."""
-        if _is_importing(name):
-            self._unfinished.add(name)
-        return name in self._unfinished
+        unfinished = _is_importing(name)
+        (self._unfinished.add if unfinished else self._unfinished.discard)(name)
+        return unfinished
 
     def catch_up(self) -> None:
         for name in [name for name in self._unfinished.copy() if not _is_importing(name)]:

@@ -1,0 +1,66 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+import rlguard
+from rlguard import guards
+from rlguard.runtime import agent, log, registry
+from rlguard.runtime import settings as rlguard_settings
+from tests import toy
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_agent(monkeypatch):
+    for name in (*rlguard_settings.VARIABLES, "RANK"):
+        monkeypatch.delenv(name, raising=False)
+    variables = dict(os.environ)
+    yield
+    rlguard.uninstall()
+    registry._loaded.clear()
+    registry._armed.clear()
+    rlguard_settings._complaints.clear()
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+@pytest.fixture(autouse=True)
+def contained(monkeypatch):
+    """Errors that rlguard contained. One that a test does not take out of this list fails the test."""
+    errors = []
+    describe = log.describe_bug
+    monkeypatch.setattr(log, "describe_bug", lambda error: errors.append(error) or describe(error))
+    yield errors
+    if errors:
+        raise errors[0]
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """Writes importable modules: packages({"a.b": source})."""
+    root = tmp_path / "packages"
+    root.mkdir()
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    written = set()
+
+    def write(modules):
+        toy.write_modules(root, modules)
+        written.update(name.partition(".")[0] for name in modules)
+        return root
+
+    yield write
+    for name in [name for name in sys.modules if name.partition(".")[0] in written]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def toyrl(packages, monkeypatch):
+    """A framework of a few lines, with guards of its own, not yet imported."""
+    monkeypatch.setitem(guards.PACKAGES, "toyrl", "tests.toy")
+    monkeypatch.setattr(agent.watch, "names", {*agent.watch.names, "toyrl"})
+    return packages(toy.MODULES)

@@ -1,0 +1,39 @@
+"""A stub for every target of every real guard, so that the runtime's promises are tested on each."""
+
+import importlib
+from collections import defaultdict
+
+from rlguard.runtime import registry
+
+
+def modules_for(package):
+    parameters = defaultdict(dict)
+    for binding in registry.bindings_of(package):
+        parameters[binding.target.module, binding.target.attribute].update(dict.fromkeys(binding.guard.reads))
+    sources = defaultdict(lambda: defaultdict(list))
+    for (module, attribute), names in parameters.items():
+        owner, _, name = attribute.rpartition(".")
+        listed = "".join(f"{each}=None, " for each in names)
+        function = f"def {name}({'self, ' * bool(owner)}{listed}payload=None): RAN.append(payload); return [payload]"
+        sources[module][owner].append(function)
+    modules = {package: ""}
+    for module, owners in sources.items():
+        blocks = [
+            "\n    ".join([f"class {owner}:", *each]) if owner else "\n".join(each) for owner, each in owners.items()
+        ]
+        modules[module] = "\n".join(["RAN = []", *blocks])
+    return modules
+
+
+def import_all(package):
+    importlib.import_module(package)
+    return [importlib.import_module(name) for name in {each.target.module: 0 for each in registry.bindings_of(package)}]
+
+
+def call(binding, payload):
+    """Returns what the target returned, and the payloads with which its original ran."""
+    module = importlib.import_module(binding.target.module)
+    owner, _, name = binding.target.attribute.rpartition(".")
+    holder = object.__new__(getattr(module, owner)) if owner else module
+    module.RAN.clear()
+    return getattr(holder, name)(payload=payload), list(module.RAN)

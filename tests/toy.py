@@ -1,0 +1,87 @@
+"""A toy framework and its guards, with one target of every kind, for testing the runtime."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+
+from rlguard.rules import dropped_rows, empty_batch, identical_pair, ragged_column
+from rlguard.runtime.guard import RUN, guard
+
+MODULES = {
+    "toyrl": "",
+    "toyrl.core": """
+        RAN = []
+
+        def total(rows, scale=1):
+            "Adds the rows."
+            RAN.append(rows)
+            return sum(rows) * scale
+
+        async def total_later(rows):
+            return sum(rows)
+
+        class Batch:
+            def method(self, rows):
+                return sum(rows)
+
+            @staticmethod
+            def static(rows):
+                return sum(rows)
+
+            @classmethod
+            def of_class(cls, rows):
+                return sum(rows)
+        """,
+    "toyrl.user": "from toyrl.core import total",
+}
+
+STUB_TRL = {"trl.trainer.utils": "def pad(tensors, padding_value=0):\n    return max(tensors)"}
+"""For the tests that only need some real guard to fire in a new interpreter."""
+
+
+@guard(
+    "toyrl.core:total",
+    "toyrl.core:total_later",
+    "toyrl.core:Batch.method",
+    "toyrl.core:Batch.static",
+    "toyrl.core:Batch.of_class",
+    rules=[empty_batch.RULE, identical_pair.RULE, dropped_rows.RULE, ragged_column.RULE],
+    reads=["rows"],
+)
+def check(call):
+    """Raises for [], drops negative rows, warns of a 13, and turns a tuple into a list as routine."""
+    rows = call["rows"]
+    if not rows:
+        yield empty_batch.found("a test")
+    if isinstance(rows, tuple):
+        yield ragged_column.reshaped(["rows"], lambda: call.__setitem__("rows", list(rows)))
+    negative = [at for at, row in enumerate(rows) if isinstance(row, int) and row < 0]
+
+    def drop():
+        call["rows"] = [row for at, row in enumerate(rows) if at not in negative]
+
+    yield identical_pair.check(negative, len(rows), limit=8, setting="max_length", drop=drop)
+    yield RUN
+    if 13 in rows:
+        yield dropped_rows.in_stream(dropped_rows.Reason("a 13", "avoid it"), "")
+
+
+def write_modules(root, modules):
+    for name, source in modules.items():
+        folder = root
+        for part in name.split("."):
+            folder = folder / part
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "__init__.py").touch()
+        (folder / "__init__.py").write_text(textwrap.dedent(source))
+    importlib.invalidate_caches()
+
+
+def python(code, *, executable=sys.executable, flags=(), cwd=None, **variables):
+    variables = {name: str(value) for name, value in variables.items()}
+    command = [executable, *flags, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env=os.environ | variables, cwd=cwd, capture_output=True, text=True, timeout=120)
+    assert "stands down" not in done.stderr, done.stderr
+    return done
