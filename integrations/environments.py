@@ -19,6 +19,8 @@ ROOT = Path(__file__).parent.parent
 TEST_TOOLS = ["pytest==9.2.0", "hypothesis==6.177.3", "wrapt==2.5.2"]
 # The frameworks' own requirements would pull in flash-attn or vLLM, and skyrl 0.4 declares Python 3.12.
 EXACTLY = ["--no-deps", "--ignore-requires-python"]
+# dill, which `datasets` hashes with, tells libraries from the user's code by this folder name.
+SITE = "site-packages"
 
 
 def prepare(session: nox.Session, release: Release) -> None:
@@ -49,11 +51,11 @@ def _layer(session: nox.Session, name: str, pins: list[str], options: list[str])
             session.log(f"installing the layer {name}")
             unfinished = Path(f"{folder}.unfinished")
             shutil.rmtree(unfinished, ignore_errors=True)
-            pip = [sys.executable, "-m", "pip", "--python", python, "install", "--target", str(unfinished)]
+            pip = [sys.executable, "-m", "pip", "--python", python, "install", "--target", str(unfinished / SITE)]
             cpu_only = {"DS_BUILD_OPS": "0", "DS_ACCELERATOR": "cpu"}
             session.run_install(*pip, *options, *pins, env=cpu_only, silent=True, external=True, log=False)
             unfinished.rename(folder)
-    return folder
+    return folder / SITE
 
 
 def _interpreters_own_torch(session: nox.Session) -> Path | None:

@@ -1,4 +1,4 @@
-"""What ray.init is given. integrations/verl/test_ray.py shows the effect on a real cluster."""
+"""What ray.init is given. integrations/verl/test_reach.py shows the effect on a real cluster."""
 
 import json
 from types import SimpleNamespace

@@ -1,6 +1,7 @@
 """Keeps the frameworks' chatter out of a command's output."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -13,17 +14,24 @@ from typing import TextIO
 def silenced() -> Iterator[TextIO]:
     """Yields the real stderr. Descriptors are redirected, as native code and early handlers bypass sys.stdout."""
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    logging.disable(logging.CRITICAL)
-    with open(os.devnull, "w") as sink, open(saved[2], "w", closefd=False) as stderr, warnings.catch_warnings():
+    with contextlib.ExitStack() as undo:
+        undo.callback(os.close, saved[1])
+        stderr = undo.enter_context(open(saved[2], "w"))
+        undo.callback(_redirect, saved)
+        _redirect(dict.fromkeys(saved, _sink().fileno()))
+        undo.enter_context(contextlib.redirect_stdout(_sink()))
+        undo.enter_context(contextlib.redirect_stderr(_sink()))
+        undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        try:
-            _redirect(dict.fromkeys(saved, sink.fileno()))
-            yield stderr
-        finally:
-            _redirect(saved)
-            logging.disable(logging.NOTSET)
-    for copy in saved.values():
-        os.close(copy)
+        undo.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.CRITICAL)
+        yield stderr
+
+
+@functools.cache
+def _sink() -> TextIO:
+    """Never closed, because log handlers made in the meantime keep it."""
+    return open(os.devnull, "w", errors="replace")
 
 
 def _redirect(sources: dict[int, int]) -> None:

@@ -53,6 +53,24 @@ def prepare_in_init(call: Call) -> Steps:
         yield _judge(call, source, label, seen.get(label) or _filters.Filtered(source), _reason(call, call["args"]))
 
 
+@guard(
+    *(stable(name, "__init__") for name in ("SFT", "DPO", "KTO", "GRPO")),
+    stable("RLOO", "__init__", since="0.22"),
+    rules=[empty_dataset.RULE],
+    reads=["train_dataset"],
+)
+def first_row(call: Call) -> Steps:
+    """Several constructors look at the first row before they prepare anything."""
+    yield ATTEMPT
+    source = call["train_dataset"]
+    if isinstance(call.error, (StopIteration, IndexError)) and _tables.is_table(source) and not len(source):
+        yield _given_empty(TRAIN, fatal=True)
+
+
+def _given_empty(label: str, fatal: bool) -> Fault:
+    return empty_dataset.found(label, cause="it was empty when given", fix="check how it is loaded", fatal=fatal)
+
+
 def _reason(call: Call, args: Any) -> dropped_rows.Reason:
     target = call.binding.target.attribute
     if target.startswith("SFT"):
@@ -69,7 +87,7 @@ def _judge(
         return None
     fatal = label == TRAIN or call.error is not None
     if not len(source):
-        return empty_dataset.found(label, cause="it was empty when given", fix="check how it is loaded", fatal=fatal)
+        return _given_empty(label, fatal)
     if filtered.after is None:
         return None
     size = len(filtered.before)

@@ -39,7 +39,9 @@ def collate(call: Call) -> Steps:
     if call.error is None and _stacks_lists(inspect.unwrap(call.original)):
         batch = call.result
         if keys := [key for key, column in batch.items() if _needs_cells(key, column)]:
-            yield ragged_column.reshaped(keys, lambda: call.returns(batch | {k: _cells(k, batch[k]) for k in keys}))
+            yield ragged_column.reshaped(
+                keys, lambda: call.returns(batch | {k: _cells(k, batch[k], rows) for k in keys})
+            )
 
 
 def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
@@ -68,7 +70,14 @@ def _needs_cells(key: str, column: Any) -> bool:
     return bool(column.ndim > 1 or (key == _CHAT and any(isinstance(cell, list) for cell in column)))
 
 
-def _cells(key: str, column: Any) -> Any:
-    if key == _CHAT and column.ndim == 1:
-        column = [_columns.of_cells(cell) if isinstance(cell, list) else cell for cell in column]
-    return _columns.of_cells(column)
+def _cells(key: str, column: Any, rows: Any) -> Any:
+    if column.ndim == 1:
+        return _columns.of_cells([_columns.of_cells(cell) if isinstance(cell, list) else cell for cell in column])
+    # A stacked cell stays the object array that it was, unless numpy squeezed it to make it fit.
+    given = [row[key] for row in rows]
+    return _columns.of_cells(
+        [
+            cell if getattr(source, "shape", cell.shape) == cell.shape else source
+            for cell, source in zip(column, given, strict=True)
+        ]
+    )

@@ -1,0 +1,36 @@
+"""Alternating measurements, so that the machine's drift hits both sides alike."""
+
+import random
+import statistics
+import time
+
+
+def seconds(work, repeats=1):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - start) / repeats
+
+
+def compare(label, bare, guarded, *, target, rounds=200, repeats=1):
+    bare(), guarded()
+    pairs = []
+    for turn in range(rounds):
+        order = (bare, guarded) if turn % 2 else (guarded, bare)
+        times = {work: seconds(work, repeats) for work in order}
+        pairs.append((times[bare], times[guarded]))
+    show(label, pairs, target)
+
+
+def show(label, pairs, target):
+    """The median of the paired ratios, with a 95% bootstrap interval."""
+    ratios = [guarded / bare for bare, guarded in pairs]
+    draws = random.Random(0)
+    medians = sorted(statistics.median(draws.choices(ratios, k=len(ratios))) for _ in range(1000))
+    base = statistics.median(bare for bare, _ in pairs)
+    verdict = "ok" if statistics.median(ratios) <= target else "within noise" if medians[25] <= target else "MISSED"
+    print(
+        f"{label:<52}{statistics.median(ratios):.3f}x ({medians[25]:.3f} to {medians[974]:.3f}) "
+        f"of {base * 1000:.3f} ms; target {target:.2f}x: {verdict}",
+        flush=True,
+    )

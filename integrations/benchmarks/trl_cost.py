@@ -1,0 +1,46 @@
+import contextlib
+import io
+import time
+
+import torch
+from transformers import TrainerCallback
+from trl.trainer import utils
+
+import rlguard
+from integrations.benchmarks.ratios import compare, show
+from integrations.trl import rig
+
+STEPS, WARM_UP = 804, 4
+
+
+class Alternate(TrainerCallback):
+    """Times whole steps, data loading included, with the guards off, on, on, off."""
+
+    def __init__(self):
+        self.times = {False: [], True: []}
+        self.on, self.start = False, time.perf_counter()
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step > WARM_UP:
+            self.times[self.on].append(time.perf_counter() - self.start)
+        self.on = state.global_step % 4 in (1, 2)
+        rlguard.uninstall()
+        rlguard.install("fix")
+        if not self.on:
+            rlguard.uninstall()
+        self.start = time.perf_counter()
+
+
+def whole_steps(name, rows, **given):
+    timer = Alternate()
+    with contextlib.redirect_stdout(io.StringIO()):
+        rig.build(name, rows, given={"callbacks": [timer], **given}, max_steps=STEPS, learning_rate=1e-6).train()
+    show(f"a whole {name} step, tiny model", list(zip(timer.times[False], timer.times[True], strict=True)), 1.01)
+
+
+if __name__ == "__main__":
+    bare_pad, rows = utils.pad, [torch.arange(512) for _ in range(8)]
+    rlguard.install()
+    compare("pad, 8 rows of 512", lambda: bare_pad(rows), lambda: utils.pad(rows), target=1.10, repeats=100)
+    whole_steps("DPO", [rig.pair()] * 2 * STEPS)
+    whole_steps("GRPO", rig.PROMPTS[:1] * STEPS, reward_funcs=rig.alternating)

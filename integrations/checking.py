@@ -1,0 +1,34 @@
+"""Runs `rlguard check` in the test's own process, to spare the imports."""
+
+import json
+import os
+
+import rlguard
+from integrations import proof
+from rlguard.cli import main
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def check(capfd, data, target, lengths, *flags, tokenizer=None):
+    """Returns the exit code, stdout (parsed under --json) and stderr."""
+    capfd.readouterr()
+    variables = dict(os.environ)
+    arguments = [data, "--for", target, "--tokenizer", tokenizer or proof.tokenizer_folder(), "--max-length", lengths]
+    try:
+        code = main(["check", *map(str, arguments), *flags])
+    finally:
+        rlguard.uninstall()
+        os.environ.clear()
+        os.environ.update(variables)
+    out, err = capfd.readouterr()
+    return code, json.loads(out) if "--json" in flags and code < 2 else out, err
+
+
+def counts(capfd, data, target, length, *flags):
+    code, result, err = check(capfd, data, target, length, "--json", *flags)
+    assert code == 0, err
+    return result["results"][0]

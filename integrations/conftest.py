@@ -1,0 +1,61 @@
+import json
+import os
+import platform
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import rlguard
+from integrations import proof
+from rlguard.runtime import log
+from rlguard.runtime.settings import VARIABLES
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+_cache = tempfile.TemporaryDirectory(prefix="rlguard-datasets-")
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+for _name in VARIABLES:
+    os.environ.pop(_name, None)
+
+_outcomes = Counter()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", help="write what attached, passed and is fixed upstream to this JSON file")
+
+
+@pytest.fixture(autouse=True)
+def contained_errors_fail_the_test(monkeypatch):
+    errors = []
+    describe = log.describe_bug
+    monkeypatch.setattr(log, "describe_bug", lambda error: errors.append(error) or describe(error))
+    yield errors
+    rlguard.uninstall()
+    if errors:
+        raise errors[0]
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" or not report.passed:
+        _outcomes[report.outcome] += 1
+
+
+def pytest_collectreport(report):
+    _outcomes["failed"] += report.failed
+
+
+def pytest_sessionfinish(session):
+    if path := session.config.getoption("--results"):
+        results = {
+            "python": platform.python_version(),
+            "tests": {outcome: _outcomes[outcome] for outcome in ("passed", "failed", "skipped")},
+            "rules_proved": sorted(proof.PROVED),
+            "fixed_upstream": sorted(proof.FIXED_UPSTREAM),
+            "guards": proof.GUARD_STATES,
+        }
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(json.dumps(results, indent=1) + "\n")

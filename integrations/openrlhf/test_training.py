@@ -1,0 +1,86 @@
+"""Through train_rm, train_dpo and train_sft, to a saved model."""
+
+import pytest
+
+from integrations import checking, proof
+from integrations.openrlhf.cpu_cli import training
+from integrations.openrlhf.rig import LONG, VERSION, pair
+from integrations.proof import Crash, chat, needs, prove, untouched
+
+pytestmark = needs(VERSION >= (0, 8, 11), "--attn_implementation flag, which a CPU needs")
+
+GOOD = [pair(f"Door {number}?") for number in range(100)]
+CUT = pair(chosen=LONG + " left", rejected=LONG + " right")
+ANSWERED = [{"input": f"Door {number}?", "output": " left"} for number in range(8)]
+BIG = {"train__batch_size": 20, "train__micro_batch_size": 20}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "flags"),
+    [("rm", GOOD, BIG), ("dpo", GOOD[:8], {}), ("sft", ANSWERED, {"data__output_key": "output"})],
+)
+def test_a_healthy_run_saves_the_same_weights(kind, rows, flags):
+    assert untouched(training(kind, rows, **flags))
+
+
+def test_collapsed_pairs_are_dropped_and_the_rest_train_as_if_alone():
+    shown = prove(training("dpo", [CUT] * 4 + GOOD[:8]), "identical-pair", "fix", "4 of 12")
+    assert proof.bits(shown.result) == proof.bits(training("dpo", GOOD[:8])()) != proof.bits(shown.bare)
+
+
+def test_a_reward_model_is_not_saved_when_every_pair_collapsed():
+    action = training("rm", [CUT] * 100, **BIG)
+    assert action()
+    assert proof.guarded(action).result.error.rule == "empty-dataset"
+    assert "rlguard dropped 100 identical pairs" in proof.guarded(action).findings[-1].message
+
+
+def test_a_training_set_that_openrlhf_empties():
+    shown = prove(training("dpo", [pair(LONG)] * 4), "empty-dataset", "raise", "OpenRLHF dropped 4 rows")
+    assert isinstance(shown.bare, Crash)
+
+
+def test_train_rm_on_under_100_rows():
+    shown = prove(training("rm", GOOD[:8]), "empty-dataset", "fix", "1%")
+    assert isinstance(shown.bare, Crash)
+    assert all(weights.isfinite().all() for weights in shown.result.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "flags"), [("dpo", GOOD[:8], {}), ("sft", ANSWERED, {"data__output_key": "output"})]
+)
+def test_fewer_rows_than_a_batch(kind, rows, flags):
+    shown = prove(training(kind, rows, train__batch_size=16, **flags), "zero-steps", "raise", "8 rows", "needs 16")
+    assert isinstance(shown.bare, Crash)
+
+
+def test_rlguards_own_drops_are_counted_when_too_few_remain():
+    error = proof.guarded(training("dpo", [CUT] * 2 + GOOD[:2])).result.error
+    assert error.rule == "zero-steps"
+    assert "2 rows" in str(error) and "rlguard dropped 2 identical pairs" in str(error)
+
+
+def test_a_batch_below_the_micro_batch():
+    shown = prove(training("dpo", GOOD[:8], train__batch_size=2), "zero-steps", "raise", "a multiple of 4")
+    assert isinstance(shown.bare, Crash)
+
+
+def test_sft_on_turns_with_the_role_gpt():
+    rows = [{"input": [*chat("Hi"), {"role": "gpt", "content": "Hello"}]}] * 4
+    action = training("sft", rows, data__apply_chat_template=True, data__multiturn=True, data__max_len=96)
+    assert not isinstance(prove(action, "no-loss-tokens", "raise", "'gpt'").bare, Crash)
+
+
+@pytest.mark.parametrize("kind", ["rm", "dpo", "sft"])
+def test_check_counts_what_a_real_run_loses(kind, tmp_path, capfd):
+    texts = ["Door?" + " on" * number for number in range(40)]
+    rows = [
+        {"input": text, "output": " left"} if kind == "sft" else pair(text, " on on left", " on on right")
+        for text in texts
+    ]
+    rows += [] if kind == "sft" else [CUT]
+    run = proof.guarded(training(kind, rows, **({"data__output_key": "output"} if kind == "sft" else {})))
+    found = [finding for finding in run.findings if "affected" in finding.details]
+    result = checking.counts(capfd, checking.write_jsonl(tmp_path / "d.jsonl", rows), f"openrlhf-{kind}", 32)
+    assert result["lost"] == {finding.rule: finding.details["affected"] for finding in found} != {}
+    assert result["examples"] == {finding.rule: finding.details["rows"][:5] for finding in found}

@@ -1,0 +1,154 @@
+import asyncio
+import json
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from integrations import proof
+from integrations.proof import needs, prove, untouched
+from integrations.trl import rig
+from integrations.trl.rig import GROUP_TRAINERS, PROMPTS, VERSION, returning, scored
+
+UNSCALED = {"GRPO": {"scale_rewards": "none" if VERSION >= (0, 22) else False}, "RLOO": {}}
+HAS_ONLINE_DPO_FUNCTIONS = VERSION >= (0, 23)
+
+
+@pytest.mark.parametrize("name", GROUP_TRAINERS)
+@pytest.mark.parametrize("infinity", [math.inf, -math.inf])
+def test_an_infinite_reward_is_unscored(name, infinity):
+    settings = {"per_device_train_batch_size": 8, **UNSCALED[name]}
+    rest = [1.0, 2.0, 3.0, 0.0, 1.0, 0.5, 4.0]
+    shown = prove(scored(name, [infinity, *rest], **settings), "non-finite-reward", "fix", "'score'", "row 0")
+    assert not shown.bare.finite
+    assert shown.result.finite
+    assert proof.bits(shown.result) == proof.bits(scored(name, [None, *rest], **settings)())
+
+
+def test_strict_mode_stops_at_an_infinite_reward():
+    assert proof.guarded(scored("GRPO", [math.inf, 1, 2, 3]), "strict").result.error.rule == "non-finite-reward"
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        scored("GRPO", [math.nan, None, 2, 3]),
+        scored("GRPO", torch.tensor([[0.0], [1.0], [2.0], [3.0]]).unbind()),
+        scored("GRPO", lambda **_: np.arange(4.0)),
+        scored("GRPO", lambda **_: (float(number) for number in range(4))),
+        scored("GRPO", [returning([0, 1, 2, 3]), returning([math.inf] * 4)], reward_weights=[1.0, 0.0]),
+        *[scored("RLOO", [math.inf, 1, 2, 3], reward_clip_range=(-5, 5))] * ("RLOO" in GROUP_TRAINERS),
+    ],
+)
+def test_rewards_that_trl_handles(action):
+    assert untouched(action).finite
+
+
+@pytest.mark.parametrize("name", [*GROUP_TRAINERS, *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS])
+@pytest.mark.parametrize(
+    ("rewards", "phrase"),
+    [(None, "got None for 4"), ([[0.0], [1.0], [2.0], [3.0]], "type list"), ([1.0], "got 1 reward for 4")],
+)
+def test_malformed_rewards(name, rewards, phrase):
+    online_dpo = rig.training(name, PROMPTS, given={"reward_funcs": returning(rewards)}, max_steps=1)
+    prove(
+        online_dpo if name == "OnlineDPO" else scored(name, returning(rewards)),
+        "malformed-reward",
+        "raise",
+        phrase,
+        "'score'",
+    )
+
+
+def test_a_reward_functions_own_exception_is_not_blamed_on_its_result():
+    run = proof.guarded(scored("GRPO", [returning([0, 1, 2, None]), lambda **_: {}["theirs"]]))
+    assert run.result.is_a(KeyError)
+    assert run.findings == []
+
+
+def test_seven_equal_rewards():
+    action = scored("GRPO", [100.1] * 7, group=7)
+    assert prove(action, "tied-group", "warn", "7 responses", "0.07").bare.moved
+    assert not prove(action, "tied-group", "fix", rules="tied-group=fix").result.moved
+    assert not untouched(scored("GRPO", [1.0] * 7, group=7)).moved
+
+
+def steps(name, count, reward, **settings):
+    return rig.training(name, PROMPTS, given={"reward_funcs": reward}, max_steps=count, **settings)
+
+
+def constant(completions, **_):
+    return [1.0] * len(completions)
+
+
+@pytest.mark.parametrize("name", [*GROUP_TRAINERS, *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS])
+def test_constant_rewards(name):
+    assert prove(steps(name, 11, constant), "no-signal", "warn", "10 steps", "same reward").finding.count == 2
+    untouched(steps(name, 9, constant))
+
+
+def test_one_step_with_a_signal_ends_the_streak():
+    def action():
+        calls = []
+
+        def score(completions, **_):
+            calls.append(None)
+            return rig.alternating(completions) if len(calls) == 6 else constant(completions)
+
+        return steps("GRPO", 12, score)()
+
+    untouched(action)
+
+
+def test_every_completion_cut_and_masked():
+    action = steps("GRPO", 10, rig.alternating, mask_truncated_completions=True)
+    assert not prove(action, "no-signal", "warn", "max_completion_length").bare.moved
+
+
+@needs(VERSION >= (1, 20), "SDPO that runs on a CPU")
+def test_an_infinite_reward_in_sdpo():
+    def rewards():
+        trainer = rig.build("SDPO", PROMPTS, given={"reward_funcs": returning([math.inf, 1.0])})
+        return trainer._calculate_rewards([{}] * 2, ["a"] * 2, ["b"] * 2, [[1]] * 2)
+
+    shown = prove(rewards, "non-finite-reward", "fix")
+    assert shown.result[0].isnan() and shown.result[1] == 1
+
+
+@needs(VERSION >= (1, 20), "AsyncGRPO")
+def test_async_grpo():
+    """Its loop needs a vLLM server, so its scoring methods are called directly."""
+    from trl.trainer.async_grpo_trainer import AsyncRolloutLoop
+
+    def advantages(rewards):
+        loop = object.__new__(AsyncRolloutLoop)
+        vars(loop).update(reward_funcs=[returning(rewards)], reward_func_names=["score"], _env_reward_types=[])
+        texts = dict.fromkeys(("prompts", "completions", "completions_ids"), ("", "", ""))
+        group = SimpleNamespace(reward_kwargs={}, rollout_rewards=[None] * 3, **texts)
+        by_function = asyncio.run(loop._calculate_rewards(group))
+        return loop.compute_advantages(SimpleNamespace(rewards=by_function[0]))
+
+    shown = prove(lambda: advantages([math.inf, 0.0, 1.0]), "non-finite-reward", "fix")
+    assert np.isnan(shown.bare).all()
+    assert shown.result.tolist() == pytest.approx([0, -1, 1])
+    prove(lambda: advantages(None), "malformed-reward", "raise")
+    untouched(lambda: advantages([2.0, 0.0, 1.0]))
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("activation", ["install", "variable"])
+def test_two_ranks_finish_when_one_meets_an_infinite_reward(tmp_path, activation):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launch += [f"--master-port={proof.free_port()}", "-m", "integrations.trl.two_ranks", tmp_path, activation]
+    variables = {"RLGUARD": 1, "RLGUARD_LOG_DIR": tmp_path / "logs"} if activation == "variable" else {}
+    done = proof.python(*launch, variables=variables)
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    assert first.isfinite().all() and first.equal(second)
+    report = json.loads(proof.python("-m", "rlguard", "report", tmp_path / "logs", "--json").stdout)
+    assert [(rule["rule"], rule["rows"], rule["ranks"]) for rule in report["rules"]] == [
+        ("non-finite-reward", 0, [0, 1]),
+        ("identical-pair", 1, [0, 1]),
+    ]
