@@ -199,7 +199,7 @@ def assert_every_guard_attaches(package):
         if guard["state"] != "active" and not guard["reason"].startswith(("not in this release", "the same function"))
     ]
     assert framework["installed"]
-    assert unexplained == []
+    assert not unexplained, unexplained
 
 
 def python(*arguments, variables=None, timeout=400):

@@ -29,14 +29,7 @@ class Release:
         return self.name == self.pins
 
 
-_SKYRL_TRAIN = (
-    "transformers==4.57.1",
-    "huggingface-hub==0.36.2",
-    "datasets==4.0.0",
-    "dill==0.3.8",
-    "multiprocess==0.70.16",
-    "fsspec==2025.3.0",
-    "tokenizers==0.22.2",
+_OLD_SKYRL = (
     "ray==2.51.1",
     "hydra-core==1.3.2",
     "omegaconf==2.3.1",
@@ -46,6 +39,34 @@ _SKYRL_TRAIN = (
     "opentelemetry-api==1.46.2",
     "uvicorn==0.58.0",
 )
+_RAY = (
+    "ray==2.51.1",
+    "click==8.5.1",
+    "protobuf==7.37.1",
+    "jsonschema==4.26.0",
+    "jsonschema-specifications==2025.9.1",
+    "referencing==0.37.0",
+    "rpds-py==2026.9.1",
+)
+_OLDEST_SKYRL = (
+    "transformers==4.57.1",
+    "huggingface-hub==0.36.2",
+    "datasets==4.0.0",
+    "dill==0.3.8",
+    "multiprocess==0.70.16",
+    "fsspec==2025.3.0",
+    "tokenizers==0.22.2",
+    *_OLD_SKYRL,
+)
+_HUB_1 = (
+    "huggingface-hub==1.33.0",
+    "httpx==0.29.0",
+    "httpcore==1.0.9",
+    "certifi==2026.10.19.post1",
+    "requests==2.34.2",
+    "urllib3==2.8.1",
+    "charset-normalizer==3.5.3",
+)
 _OLD_VERL = ("tensordict==0.10.0", "accelerate==1.10.1", "peft==0.17.1", "psutil==7.2.2")
 
 RELEASES = (
@@ -53,8 +74,8 @@ RELEASES = (
     Release("trl", "0.23.0", "trl-0.23.0"),
     Release("trl", "0.23.0", "trl-0.23.0", ("transformers==4.57.1",), variant="transformers4.57"),
     Release("trl", "0.26.2", "trl-0.23.0", ("transformers==4.57.1",)),
-    Release("trl", "1.0.0", "trl-1.20.0", ("transformers==5.5.0", "tokenizers==0.22.2", "kernels==0.12.3")),
-    Release("trl", "1.10.0", "trl-1.20.0", ("transformers==5.16.1",)),
+    Release("trl", "1.0.0", "trl-1.20.0", ("transformers==5.5.0", "tokenizers==0.22.2", "kernels==0.12.3", *_HUB_1)),
+    Release("trl", "1.10.0", "trl-1.20.0", ("transformers==5.16.1", "kernels==0.12.3", *_HUB_1)),
     Release("trl", "1.20.0", "trl-1.20.0"),
     Release("verl", "0.4.1", "verl-0.5.0", ("tensordict==0.6.2", "setuptools==80.9.0")),
     Release("verl", "0.5.0", "verl-0.5.0"),
@@ -62,13 +83,14 @@ RELEASES = (
     Release("verl", "0.7.1", "verl-0.9.1"),
     Release("verl", "0.8.0", "verl-0.9.1"),
     Release("verl", "0.9.1", "verl-0.9.1"),
-    Release("openrlhf", "0.8.0", "openrlhf-0.8.11"),
+    Release("openrlhf", "0.8.0", "openrlhf-0.8.11", _RAY),
     Release("openrlhf", "0.8.11", "openrlhf-0.8.11"),
     Release("openrlhf", "0.9.10", "openrlhf-0.11.2"),
     Release("openrlhf", "0.10.4", "openrlhf-0.11.2"),
     Release("openrlhf", "0.11.2", "openrlhf-0.11.2"),
-    Release("skyrl-train", "0.3.1", "skyrl-0.5.0", _SKYRL_TRAIN, python="3.12"),
-    Release("skyrl", "0.2.0", "skyrl-0.3.0"),
+    Release("skyrl-train", "0.3.1", "skyrl-0.5.0", _OLDEST_SKYRL, python="3.12"),
+    Release("skyrl", "0.1.0", "skyrl-0.3.0", _OLDEST_SKYRL),
+    Release("skyrl", "0.2.0", "skyrl-0.3.0", _OLD_SKYRL),
     Release("skyrl", "0.3.0", "skyrl-0.3.0"),
     Release("skyrl", "0.4.0", "skyrl-0.5.0"),
     Release("skyrl", "0.5.0", "skyrl-0.5.0"),

@@ -160,7 +160,7 @@ def test_a_missing_module_is_a_warning_only_in_a_release_that_should_have_it(
     monkeypatch.setattr(releases, "version", lambda package: version)
     rlguard.install()
     importlib.import_module("trl")
-    assert ("cannot guard trl.trainer.grpo_trainer" in capsys.readouterr().err) == warned
+    assert capsys.readouterr().err.count("cannot guard trl.trainer.grpo_trainer") == warned
 
 
 def test_an_import_error_in_the_framework_is_its_own(toyrl, packages):

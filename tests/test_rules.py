@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlguard
+from integrations import generate_docs
 from rlguard import guards
 from rlguard.rules import (
     batch_stride,
@@ -107,3 +108,7 @@ def test_reward_count(returned, wrong):
 )
 def test_chat_problems(value, problem):
     assert malformed_row.chat_problem(value) == problem
+
+
+def test_the_generated_docs_are_current():
+    assert [path.name for path, text in generate_docs.generated() if path.read_text(encoding="utf-8") != text] == []

@@ -123,7 +123,7 @@ CHATS = [{"chosen": chat("Hi", "a"), "rejected": chat("Hi", "b")}]
         (ROWS, ["--text-key", "chosen2"], None, "does not apply"),
         (CHATS, [], None, "pass --chat-template"),
         (CHATS, ["--chat-template"], "distilbert/distilgpt2", "has no chat template"),
-        ([pair(chosen={"value": "a"})], [], None, "'chosen' is a dict"),
+        ([pair(chosen={"value": "a"})], [], None, "'chosen' has the type dict"),
         ([], [], None, "is empty"),
     ],
 )

@@ -6,7 +6,7 @@ from openrlhf.datasets import PromptDataset, RewardDataset
 from integrations import proof
 from integrations.openrlhf import rig
 from integrations.openrlhf.rig import LONG, MAX_LEN, items, pair, pairs, sft
-from integrations.proof import chat, prove, untouched
+from integrations.proof import chat, needs, prove, untouched
 
 ANSWERED = {"input": "Which way?", "output": " left"}
 
@@ -80,7 +80,7 @@ def test_no_rows_in_gives_an_empty_dataset(build):
             ["'rejected'"],
         ),
         (lambda: items(pairs([pair()], prompt_key="question")), ["no column 'question'", "'prompt', 'chosen'"]),
-        (lambda: items(sft([ANSWERED | {"output": 7}])), ["'output' is a int"]),
+        (lambda: items(sft([ANSWERED | {"output": 7}])), ["'output' has the type int"]),
     ],
 )
 def test_malformed_rows_that_crash(action, phrases):
@@ -119,6 +119,9 @@ def test_an_empty_text_in_pretraining():
         dataset = pretraining("", "one two")
         return dataset.collate_fn(items(dataset))[0]
 
+    if proof.version("transformers") >= (5, 15):  # its tokenizers return integers for an empty text too
+        assert prove(ids, "no-loss-tokens", "warn", "row 0").result.dtype == torch.int64
+        return
     shown = prove(ids, "dtype-mismatch", "fix")
     assert (shown.bare.dtype, shown.result.dtype) == (torch.float32, torch.int64)
     assert shown.result.tolist() == shown.bare.tolist()
@@ -130,5 +133,28 @@ def test_zero_pad_sequences():
         return lambda: openrlhf_datasets.reward_dataset.zero_pad_sequences(list(rows))
 
     assert prove(padding(), "empty-batch", "raise").bare.is_a(ValueError)
+    shown = prove(padding(torch.tensor([[1]]), torch.tensor([[]])), "dtype-mismatch", "fix", "row 1")
+    assert (shown.bare.dtype, shown.result.dtype) == (torch.float32, torch.int64)
     untouched(padding(torch.tensor([[1]]), torch.tensor([[0.5, 2.0]])))
     untouched(padding(torch.tensor([[1]]), torch.zeros(1, 0).long()))
+
+
+@needs(hasattr(openrlhf_datasets, "UnpairedPreferenceDataset"), "KTO")
+def test_long_prompts_in_kto():
+    def action():
+        rows = rig.table([ANSWERED | {"label": 1}, ANSWERED | {"input": LONG, "label": 0}])
+        keys = rig.strategy(input_key="input", output_key="output", label_key="label")
+        return len(openrlhf_datasets.UnpairedPreferenceDataset(rows, proof.tokenizer(), 32, keys, num_processors=None))
+
+    assert prove(action, "dropped-rows", "warn", "row 1").bare == 1
+
+
+def test_fewer_ppo_prompts_than_a_rollout_batch():
+    from openrlhf.utils.deepspeed import DeepspeedStrategy
+
+    def batches(size):
+        dataset = PromptDataset(rig.table([ANSWERED] * size), proof.tokenizer(), rig.strategy(input_key="input"))
+        return len(DeepspeedStrategy.setup_dataloader(None, dataset, 4, sampler=range(size)))
+
+    assert prove(lambda: batches(3), "zero-steps", "raise", "3 rows").bare == 0
+    assert untouched(lambda: batches(4)) == 1

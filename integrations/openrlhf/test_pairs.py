@@ -99,7 +99,7 @@ def test_a_subclass_is_judged_by_its_own_items_and_keeps_its_columns_in_step():
         class FirstTokens(RewardDataset):
             def __init__(self, table, *args, **kwargs):
                 super().__init__(table, *args, **kwargs)
-                self.keep, self.weights = 5, list(table["weight"])
+                self.keep, self.weights = 8, list(table["weight"])
 
             def __getitem__(self, row):
                 random.random(), torch.rand(1)
@@ -194,8 +194,10 @@ def test_the_search_agrees_with_reading_every_item(name, side):
 def test_cases_that_defeat_the_obvious_shortcuts(name, chosen, rejected, identical):
     words = proof.tokenizer(name)
     length = 64 if identical else len(words.encode("they have somethin")) + 1
-    assert is_identical(pairs([pair("", chosen, rejected)], length, tokenizer=words)[0]) == identical
-    assert proof.guarded(lambda: len(pairs([pair("", chosen, rejected)], length, tokenizer=words))).result != identical
+    dataset = pairs([pair("", chosen, rejected)], length)
+    dataset.tokenizer = words
+    assert is_identical(dataset[0]) == identical
+    assert _pair_search._search_in_batches(dataset) == [0] * identical
 
 
 def test_no_training_text_reaches_the_record(tmp_path, monkeypatch):
@@ -203,3 +205,11 @@ def test_no_training_text_reaches_the_record(tmp_path, monkeypatch):
     assert len(proof.guarded(lambda: rig.pairs([CUT, pair(LONG), pair()], is_dpo=True)).findings) == 2
     (record,) = tmp_path.iterdir()
     assert "over the" not in record.read_text()
+
+
+@pytest.mark.parametrize(("rank", "patience", "shown"), [("0", 0, True), ("1", 0, False), ("0", 3, False)])
+def test_a_long_search_shows_progress_on_one_rank(monkeypatch, capsys, rank, patience, shown):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setattr(_pair_search, "_QUIET_SECONDS", patience)
+    proof.guarded(lambda: pairs([pair()]))
+    assert ("comparing pairs" in capsys.readouterr().err) == shown

@@ -73,7 +73,10 @@ def connect(trainer, module, batches):
             )
 
         def stage_data(self, model, batch, boundaries):
-            return [batch[start:end] for start, end in boundaries]
+            shards = self._actor_groups[model].get_dp_size()
+            return [
+                module.pad_training_input_batch(batch[start:end], (start - end) % shards) for start, end in boundaries
+            ]
 
         def get_timing_metrics(self):
             return {}

@@ -174,7 +174,7 @@ def build(
 def finish(trainer):
     running = trainer.train()
     if inspect.isawaitable(running):
-        asyncio.run(asyncio.wait_for(running, 60))
+        asyncio.run(asyncio.wait_for(running, 20))
     return trainer.batches
 
 

@@ -100,7 +100,11 @@ def test_metrics_of_no_rollouts():
 
 @pytest.mark.parametrize("settings", [{}, *[STEP_WISE] * (not LEGACY)])
 def test_eight_rewards_of_0_7(settings):
-    action = training({"n": 8, **settings}, rows=2, score=lambda row, attempt: 0.7 if row else float(attempt % 2))
+    action = training(
+        {"n": 8, "algorithm__grpo_norm_by_std": True, **settings},
+        rows=2,
+        score=lambda row, attempt: 0.7 if row else float(attempt % 2),
+    )
     bare = by_door(prove(action, "tied-group", "warn", "8 responses").bare)
     assert bare[1][0][0] == pytest.approx(0.056, abs=1e-3)
     assert by_door(prove(action, "tied-group", "fix", rules="tied-group=fix").result) == {
@@ -154,7 +158,7 @@ def test_the_filter_discards_a_nan_group_unsaid():
 
 def test_replace_gives_each_copy_its_own_id():
     action = training({"batch": 4, **REPLACE}, score=lambda row, attempt: 0.0 if row == 1 else float(attempt % 2))
-    if LEGACY:
+    if VERSION < (0, 2):
         untouched(action)
         return
     shown = prove(action, "resampling", "fix", "1 of 4 groups")

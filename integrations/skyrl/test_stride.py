@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from integrations import proof
 from integrations.proof import Crash, needs, prove, untouched
 from integrations.skyrl import gpus, rig
-from integrations.skyrl.rig import LEGACY, training
+from integrations.skyrl.rig import LEGACY, VERSION, training
 
 CRITIC = {"critic__model__path": "toy", "algorithm__advantage_estimator": "gae"}
 MEGATRON = {
@@ -13,7 +13,7 @@ MEGATRON = {
     for model in ("policy", "ref")
     for kind in ("tensor_model", "pipeline_model", "context")
 } | {"strategy": "megatron", "placement__policy_num_nodes": 6, "placement__ref_num_nodes": 6}
-STEP_WISE = {"step_wise_training" if LEGACY else "generator__step_wise_trajectories": True}
+STEP_WISE = {"generator__step_wise_trajectories": True}
 
 
 def test_every_guard_attaches():
@@ -35,7 +35,7 @@ def test_dp_6_n_4_batch_2_stops_before_any_rollout_and_says_to_use_3():
         ({"batch": 4, "n": 1, "dp": 2, **CRITIC, "placement__critic_num_gpus_per_node": 3}, "critic dp 3"),
         ({"batch": 2, "n": 4, "dp": 2, "placement__ref_num_gpus_per_node": 3}, "ref dp 3"),
         ({"batch": 4, "n": 5, "dp": 8, "policy__sequence_parallel_size": 2}, "policy dp 4, ref dp 8"),
-        *[({"batch": 2, "n": 4, "dp": 8, **MEGATRON}, "policy dp 6")] * (not LEGACY),
+        *[({"batch": 2, "n": 4, "dp": 8, **MEGATRON}, "policy dp 6")] * (VERSION >= (0, 3)),
     ],
 )
 def test_each_source_of_a_dp_size(layout, phrase):
@@ -61,7 +61,7 @@ def test_healthy_runs_train_on_identical_batches(layout):
 
 def test_a_batch_that_loses_some_prompts():
     layout = {"batch": 4, "n": 4, "dp": 6}
-    if LEGACY:
+    if VERSION < (0, 2):
         assert len(prove(training(layout), "batch-stride", "warn", "cut to 3").bare) == 1
     else:
         assert prove(training(layout), "batch-stride", "raise", "cut to 3", "=3,").bare.is_a(AssertionError)

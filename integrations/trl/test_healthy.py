@@ -1,4 +1,5 @@
 import pytest
+from transformers import TrainerCallback
 
 from integrations import proof
 from integrations.proof import needs, untouched
@@ -48,3 +49,11 @@ def test_a_run_in_which_every_guard_is_broken_gives_the_same_weights(monkeypatch
     assert proof.bits(proof.guarded(action).result) == proof.bits(bare)
     assert len(contained_errors_fail_the_test) >= 5
     contained_errors_fail_the_test.clear()
+
+
+def test_a_callback_that_stops_the_run_before_it_starts():
+    class Stop(TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    untouched(training("DPO", [rig.pair()] * 2, given={"callbacks": [Stop()]}))

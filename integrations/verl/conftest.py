@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -27,19 +26,20 @@ class RaySandbox:
         self.head = self.address = None
 
     def start_cluster(self):
-        port = proof.free_port()
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
+        ray, port = [sys.executable, "-m", "ray.scripts.scripts"], proof.free_port()
+        variables = os.environ | self.variables | {"PYTHONUNBUFFERED": "1"}
+        # A cluster needs a token. It is written to the temporary HOME, where the driver finds it.
+        subprocess.run([*ray, "get-auth-token", "--generate"], env=variables, check=True, capture_output=True)
+        command = [*ray, "start", "--head", "--block", f"--port={port}"]
         command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
         command += ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=100000000", f"--temp-dir={self.folder}/r"]
         log = Path(self.folder) / "head.log"
         with log.open("w") as output:
-            variables = os.environ | self.variables | {"PYTHONUNBUFFERED": "1"}
             self.head = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
         deadline = time.monotonic() + 120
         while "Ray runtime started" not in log.read_text():
             assert self.head.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
-        socket.create_connection(("127.0.0.1", port)).close()
         self.address = f"127.0.0.1:{port}"
 
     def drive(self, *arguments, variables):

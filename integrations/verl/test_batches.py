@@ -90,7 +90,9 @@ def test_every_cell_equals_its_input(values, key):
 
 
 def chat_batch(turn_counts):
-    rows = rig.dataset([{"prompt": chat(*["Hi"] * turns)} for turns in turn_counts], return_raw_chat=True)
+    rows = rig.dataset(
+        [{"prompt": chat(*["Hi"] * turns)} for turns in turn_counts], return_raw_chat=True, max_prompt_length=128
+    )
     return DataProto.from_single_dict(rl_dataset.collate_fn([rows[0], rows[1]]))
 
 

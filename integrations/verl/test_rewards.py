@@ -1,5 +1,7 @@
 import asyncio
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +18,8 @@ from integrations.verl import rig
 from integrations.verl.rig import VERSION, advantages, rollouts
 
 ESTIMATORS = [each.value for each in ray_trainer.AdvantageEstimator]
+if VERSION[:2] == (0, 7):  # there compute_advantage cannot call these two at all
+    ESTIMATORS = [each for each in ESTIMATORS if "optimal_token" not in each]
 HEALTHY = [0.0, 1.0, 0.25, 0.75]
 HAS_REWARD_LOOP = VERSION >= (0, 7, 1)
 
@@ -147,7 +151,7 @@ def test_an_empty_response_in_v1():
 
     def output(ids):
         fields = {"prompt_ids": [1], "response_ids": ids, "response_mask": ids, "reward_score": 1.0}
-        return lambda: AgentLoopOutput(**fields, metrics=AgentLoopMetrics()).as_dict()
+        return lambda: AgentLoopOutput(**fields, metrics=AgentLoopMetrics(), extra_fields={}).as_dict()
 
     assert prove(output([]), "empty-response", "raise").bare.is_a(IndexError)
     untouched(output([1]))
@@ -262,3 +266,20 @@ def test_the_reward_loop():
 
     assert prove(lambda: asyncio.run(score(None)), "malformed-reward", "raise").bare["reward_score"] is None
     untouched(lambda: asyncio.run(score(np.float32(0.5))))
+
+
+def test_a_manager_that_threads_share_keeps_its_own_function():
+    both_inside = threading.Barrier(2)
+
+    def score(**_):
+        both_inside.wait(10)
+        return 1.0
+
+    manager = reward_manager.NaiveRewardManager(proof.tokenizer(), 0, score)
+
+    def action():
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda _: manager(rollouts([0.0] * 2), return_dict=True), range(20)))
+
+    untouched(action)
+    assert manager.compute_score is score

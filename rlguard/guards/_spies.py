@@ -6,15 +6,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+_swapped: dict[tuple[int, str], object] = {}
+
+
 @contextlib.contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Does nothing while another thread has the attribute swapped, which would restore in the wrong order."""
+    if _swapped.setdefault((id(owner), name), value) is not value:
+        yield
+        return
     original = getattr(owner, name)
-    setattr(owner, name, value)
     try:
+        setattr(owner, name, value)
         yield
     finally:
         if getattr(owner, name) is value:
             setattr(owner, name, original)
+        del _swapped[id(owner), name]
 
 
 def spy(function: Callable[..., Any], note: Callable[[Any], object]) -> Any:

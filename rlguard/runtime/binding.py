@@ -66,7 +66,7 @@ class Binding:
             elif self.state != "active":
                 self._become("skipped", "the same function is guarded under another name")
         except patching.TargetMissing as missing:
-            self._missing(str(missing))
+            self._missing(self.target.path, str(missing))
         except Exception as error:
             self.stand_down(error)
 
@@ -75,7 +75,7 @@ class Binding:
         if releases.version(self.target.package) is None:
             self._become("skipped", f"there is no module {self.target.module}")
         else:
-            self._missing(f"there is no module {self.target.module}")
+            self._missing(self.target.module, f"there is no module {self.target.module}")
 
     def stand_down(self, error: Exception) -> None:
         self._broken = True
@@ -102,16 +102,16 @@ class Binding:
             self._broken = False
             self.state, self.reason = "active", ""
 
-    def _missing(self, reason: str) -> None:
+    def _missing(self, what: str, reason: str) -> None:
         since, package = self.target.since, self.target.package
         if since is None or not releases.is_at_least(package, since):
             self._become("skipped", f"not in this release: {reason}")
             return
         self._become("failed", reason)
-        rules = ", ".join(rule.name for rule in self.guard.rules) or "the spread to workers"
+        # Worded alike for all the guards that it affects, so that it is said once.
         log.notice(
-            f"cannot guard {self.target.path} in {releases.label(package)}: {reason}. "
-            f"The run goes on without {rules} there; see `rlguard doctor`."
+            f"cannot guard {what} in {releases.label(package)}: {reason}. "
+            "The run goes on without those checks; see `rlguard doctor`."
         )
 
     def _become(self, state: State, reason: str) -> None:

@@ -12,6 +12,7 @@ from rlguard.guards.openrlhf._byte_screen import ByteScreen
 _CHUNK = 256
 _COLUMNS = ("prompts", "chosens", "rejects", "extras")
 _SPOT_CHECKS = 4
+_QUIET_SECONDS = 3
 
 
 class _Unexpected(Exception):
@@ -113,7 +114,9 @@ def _chunks(dataset: Any) -> Iterator[range]:
 
     size = len(dataset.chosens)
     quiet = os.environ.get("RANK", "0") != "0"
-    with tqdm(total=size, desc="rlguard: comparing pairs", unit="pair", delay=3, leave=False, disable=quiet) as bar:
+    with tqdm(
+        total=size, desc="rlguard: comparing pairs", unit="pair", delay=_QUIET_SECONDS, leave=False, disable=quiet
+    ) as bar:
         for start in range(0, size, _CHUNK):
             rows = range(start, min(start + _CHUNK, size))
             yield rows

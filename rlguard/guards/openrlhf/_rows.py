@@ -33,7 +33,7 @@ def check(
             fix = f"pass {flag('data.apply_chat_template')} for lists of messages; otherwise make the column text"
             rows = _tables.without(len(table), list(gone))
             return (
-                malformed_row.found(column, rows, f"is a {type(first).__name__}, not text", len(table), fix)
+                malformed_row.found(column, rows, f"has the type {type(first).__name__}, not str", len(table), fix)
                 if rows
                 else None
             )

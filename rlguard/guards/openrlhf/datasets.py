@@ -9,7 +9,7 @@ from rlguard.guards.openrlhf._flags import flag, value
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row
 from rlguard.rules.dropped_rows import Reason
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import ATTEMPT, Steps, guard
+from rlguard.runtime.guard import ATTEMPT, RUN, Steps, Target, guard
 
 RULES = [dropped_rows.RULE, empty_dataset.RULE, malformed_row.RULE]
 
@@ -58,6 +58,19 @@ def prompt_dataset(call: Call) -> Steps:
     chat = bool(value(args, "data.apply_chat_template")) or not getattr(call.instance, "input_template", None)
     columns = {"data.input_key": value(args, "data.input_key")}
     yield _rows.check(table, columns, chat=chat, text=(), crashed=call.error is not None)
+
+
+@guard(
+    Target("openrlhf.datasets.unpaired_preference_dataset:UnpairedPreferenceDataset.__init__", None), rules=RULES[:2]
+)
+def kto_dataset(call: Call) -> Steps:
+    with _filters.watching("openrlhf") as filters:
+        yield RUN
+    for filtered in filters:
+        _losses.of(call.instance).filtered = filtered
+        yield empty_dataset.check_filter(
+            {_long_prompt(call.instance): filtered.dropped}, len(filtered.before), fatal=False
+        )
 
 
 def _construct(

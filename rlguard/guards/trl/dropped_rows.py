@@ -54,7 +54,8 @@ def prepare_in_init(call: Call) -> Steps:
 
 
 @guard(
-    *(stable(name, "__init__") for name in ("SFT", "DPO", "KTO", "GRPO")),
+    *(stable(name, "__init__") for name in ("SFT", "DPO", "GRPO")),
+    stable("KTO", "__init__", since="1.10"),
     stable("RLOO", "__init__", since="0.22"),
     rules=[empty_dataset.RULE],
     reads=["train_dataset"],

@@ -22,9 +22,9 @@ _INFO = "reward_extra_info"
 )
 def reward_manager(call: Call) -> Steps:
     """The managers append each key's values to a list, which ends up too short to say whose they are."""
-    if not call["return_dict"]:
-        return
     manager, size = call.instance, len(call["data"])
+    if not call["return_dict"] or size < 2:
+        return
     scores: list[Any] = []
 
     def note(returned: Any) -> None:
@@ -35,9 +35,8 @@ def reward_manager(call: Call) -> Steps:
     extras = call.result.get(_INFO) or {}
     filled = {}
     for key, values in extras.items():
-        # The DAPO manager files a plain score under "acc".
-        owners = [row for row, score in enumerate(scores) if (key in score if isinstance(score, dict) else None)]
-        if len(owners) != len(values) and key == "acc":
+        owners = [row for row, score in enumerate(scores) if isinstance(score, dict) and key in score]
+        if len(owners) != len(values) and key == "acc":  # the DAPO manager files a plain score under that key
             owners = [row for row, score in enumerate(scores) if not isinstance(score, dict) or key in score]
         if len(scores) == size and 0 < len(values) == len(owners) < size:
             known = dict(zip(owners, values, strict=True))
