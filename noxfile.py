@@ -70,10 +70,11 @@ def demo(session):
 
 
 @nox.session
-@nox.parametrize("framework", [nox.param(name, id=name) for name in ("trl", "verl", "openrlhf")])
-def bench(session, framework):
-    prepare(session, newest(framework))
-    session.run("python", "-m", f"integrations.benchmarks.{framework}_cost", *session.posargs)
+@nox.parametrize("name", ["trl-1.20.0", "verl-0.9.1", "verl-0.5.0", "openrlhf-0.11.2"])
+def bench(session, name):
+    release = BY_NAME[name]
+    prepare(session, release)
+    session.run("python", "-m", f"integrations.benchmarks.{release.framework}_cost")
 
 
 @nox.session

@@ -9,8 +9,11 @@ from trl.trainer import utils
 import rlguard
 from integrations.benchmarks.ratios import compare, show
 from integrations.trl import rig
+from rlguard.runtime import agent
+from rlguard.runtime.settings import Settings
 
-STEPS, WARM_UP = 804, 4
+SETTINGS = Settings("fix", {}, None)
+STEPS, WARM_UP = 2004, 4
 
 
 class Alternate(TrainerCallback):
@@ -24,17 +27,16 @@ class Alternate(TrainerCallback):
         if state.global_step > WARM_UP:
             self.times[self.on].append(time.perf_counter() - self.start)
         self.on = state.global_step % 4 in (1, 2)
-        rlguard.uninstall()
-        rlguard.install("fix")
-        if not self.on:
-            rlguard.uninstall()
+        agent.settings = SETTINGS if self.on else None  # install() would empty the CPU's caches
         self.start = time.perf_counter()
 
 
-def whole_steps(name, rows, **given):
+def whole_steps(name, rows, given=None, **settings):
     timer = Alternate()
     with contextlib.redirect_stdout(io.StringIO()):
-        rig.build(name, rows, given={"callbacks": [timer], **given}, max_steps=STEPS, learning_rate=1e-6).train()
+        rig.build(
+            name, rows, given={"callbacks": [timer], **(given or {})}, max_steps=STEPS, learning_rate=1e-6, **settings
+        ).train()
     show(f"a whole {name} step, tiny model", list(zip(timer.times[False], timer.times[True], strict=True)), 1.01)
 
 
@@ -43,4 +45,4 @@ if __name__ == "__main__":
     rlguard.install()
     compare("pad, 8 rows of 512", lambda: bare_pad(rows), lambda: utils.pad(rows), target=1.10, repeats=100)
     whole_steps("DPO", [rig.pair()] * 2 * STEPS)
-    whole_steps("GRPO", rig.PROMPTS[:1] * STEPS, reward_funcs=rig.alternating)
+    whole_steps("GRPO", rig.PROMPTS[:1] * STEPS, {"reward_funcs": rig.alternating}, max_completion_length=16)

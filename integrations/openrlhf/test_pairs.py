@@ -1,5 +1,4 @@
 import functools
-import json
 import pickle
 import random
 

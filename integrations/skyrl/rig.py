@@ -71,10 +71,10 @@ def config(batch=2, n=2, dp=1, **more):
         "environment__env_class": "one_turn",
         "environment__skyrl_gym__max_env_workers": 0,
     } | more
-    overrides = [
-        f"{'trainer.' * (not name.startswith(('generator', 'environment')))}{name.replace('__', '.')}={json.dumps(value)}"
-        for name, value in settings.items()
-    ]
+    overrides = []
+    for name, value in settings.items():
+        section = "" if name.startswith(("generator", "environment")) else "trainer."
+        overrides.append(f"{section}{name.replace('__', '.')}={json.dumps(value)}")
     if LEGACY:
         import hydra
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from integrations import proof
-from integrations.proof import Crash, needs, prove, untouched
+from integrations.proof import Crash, prove, untouched
 from integrations.skyrl import gpus, rig
 from integrations.skyrl.rig import LEGACY, VERSION, training
 

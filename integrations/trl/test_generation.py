@@ -65,7 +65,8 @@ def out_of_memory_at(name, forward):
 @pytest.mark.parametrize("name", rig.GROUP_TRAINERS)
 def test_an_error_in_mid_decode_is_not_trained_on(name):
     phrases = ["out of memory on purpose", "use_transformers_continuous_batching=False"]
-    assert prove(out_of_memory_at(name, 3), "generation-failed", "raise", *phrases).bare == 1
+    bare = prove(out_of_memory_at(name, 3), "generation-failed", "raise", *phrases).bare
+    assert bare == 1 if VERSION >= (1, 20) else isinstance(bare, proof.Crash)
 
 
 @needs(NEW_PAGED, "use_transformers_continuous_batching")

@@ -25,7 +25,7 @@ def test_loader_and_map_workers(tmp_path, activation):
         "-m", "integrations.verl.loader_workers", activation, tmp_path, variables=variables_for(activation, tmp_path)
     )
     assert done.returncode == 0, done.stderr
-    expected = dict.fromkeys(("fork", "spawn", "forkserver", "map"), [True, "malformed-batch", True])
+    expected = {kind: [True, "malformed-batch", True] for kind in ("fork", "spawn", "forkserver", "map")}
     assert json.loads(done.stdout.splitlines()[-1]) == expected
     assert recorded(tmp_path)["malformed-batch"] >= 4
 

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
 _swapped: dict[tuple[int, str], object] = {}
 
 

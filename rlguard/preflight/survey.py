@@ -74,7 +74,7 @@ def _survey(job: Job, scratch: Path, progress: TextIO) -> dict[str, Any]:
         numbers = sorted(random.Random(job.seed).sample(numbers, job.sample))
     tallies = {length: _Tally() for length in job.lengths}
     work = len(numbers) * len(tallies)
-    with tqdm(total=work, desc="rlguard check", unit="row", file=progress, delay=3, leave=False) as bar:
+    with tqdm(total=work, desc="rlguard check", unit="row", file=progress, delay=3, leave=False, mininterval=1) as bar:
         for start in range(0, len(numbers), SHARD):
             part = numbers[start : start + SHARD]
             with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:

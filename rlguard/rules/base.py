@@ -50,8 +50,10 @@ class Fault:
     """Counted but not printed."""
 
     @property
-    def identity(self) -> object:
-        return self.variant if self.dataset_size is None else (self.what, self.where, self.cause, list(self.rows))
+    def identity(self) -> str:
+        if self.dataset_size is None:
+            return self.variant
+        return f"{self.what} {self.where} {self.cause} {self.rows_text} {sum(self.rows)}"
 
     @property
     def rows_text(self) -> str:

@@ -24,10 +24,11 @@ RULE = Rule(
 def reshaped(keys: Sequence[str], apply: Callable[[], None]) -> Fault:
     return Fault(
         RULE,
-        what=f"the shape of {quoted(keys)} depends on the lengths in the batch",
+        what="a column's shape depends on the lengths in the batch",
         cause="numpy stacks lists of equal length, so batches cannot be joined once the lengths differ",
         fix="none needed",
         repair=Repair(apply, "reshaped to one cell per row"),
+        details={"columns": keys},
         routine=True,
     )
 

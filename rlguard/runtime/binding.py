@@ -1,5 +1,6 @@
 """One guard on one target: its state in this process."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -46,7 +47,7 @@ class Binding:
     def on(self) -> bool:
         return agent.settings is not None and not self._broken
 
-    @property
+    @functools.cached_property
     def place(self) -> str:
         return f"{releases.label(self.target.package)}, {self.target.attribute.removesuffix('.__init__')}"
 

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlguard.rules.base import Fault
@@ -41,18 +41,21 @@ class _Entry:
             self._recorded_in = record.current_file()
 
 
-_entries: dict[str, _Entry] = {}
+_entries: dict[tuple[str, str, str, bool, str], _Entry] = {}
 
 
-def enter(fault: Fault, place: str, action: str, message: str, routine: bool) -> bool:
+def enter(fault: Fault, place: str, action: str, message: Callable[[], str], routine: bool) -> bool:
     """Count the fault. True the first time."""
-    identity = _identity(fault.rule.name, place, action, routine, fault.identity)
-    if identity not in _entries and len(_entries) >= LIMIT:
-        identity = _identity(fault.rule.name, place, action, routine, "overflow")
-    new = identity not in _entries
+    key = (fault.rule.name, place, action, routine, fault.identity)
+    if key not in _entries and len(_entries) >= LIMIT:
+        key = (*key[:-1], "overflow")
+    new = key not in _entries
     if new:
-        _entries[identity] = _Entry(identity, Finding(fault.rule.name, action, message, _details(fault), 0), routine)
-    _entries[identity].tally.add()
+        finding = Finding(fault.rule.name, action, message(), _details(fault), 0)
+        # The same in every process, so that a report can merge the ranks.
+        identity = hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
+        _entries.setdefault(key, _Entry(identity, finding, routine))
+    _entries[key].tally.add()
     return new
 
 
@@ -64,11 +67,6 @@ def clear() -> None:
     for entry in list(_entries.values()):
         entry.tally.restart()
     _entries.clear()
-
-
-def _identity(*parts: object) -> str:
-    """The same in every process, so that a report can merge the ranks."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
 def _details(fault: Fault) -> dict[str, Any]:

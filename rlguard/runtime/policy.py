@@ -1,6 +1,7 @@
 """Decides what happens to a fault, and does it."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -42,14 +43,14 @@ def judge(fault: Fault, place: str) -> bool:
     if action == "fix" and fault.repair:
         fault.repair.apply()
         outcome = fault.repair.done
-    message = _message(fault, place, outcome)
+    message = functools.partial(_message, fault, place, outcome)  # a repeat needs none
     routine = fault.routine and action != "raise"
     if _collected is not None:
         _collected.append(fault)
     elif ledger.enter(fault, place, action, message, routine):
-        log.emit(logging.DEBUG if routine else logging.ERROR if action == "raise" else logging.WARNING, message)
+        log.emit(logging.DEBUG if routine else logging.ERROR if action == "raise" else logging.WARNING, message())
     if action == "raise":
-        raise GuardError(message, rule=fault.rule.name)
+        raise GuardError(message(), rule=fault.rule.name)
     return action == "fix"
 
 

@@ -115,7 +115,13 @@ def _chunks(dataset: Any) -> Iterator[range]:
     size = len(dataset.chosens)
     quiet = os.environ.get("RANK", "0") != "0"
     with tqdm(
-        total=size, desc="rlguard: comparing pairs", unit="pair", delay=_QUIET_SECONDS, leave=False, disable=quiet
+        total=size,
+        desc="rlguard: comparing pairs",
+        unit="pair",
+        delay=_QUIET_SECONDS,
+        leave=False,
+        mininterval=1,
+        disable=quiet,
     ) as bar:
         for start in range(0, size, _CHUNK):
             rows = range(start, min(start + _CHUNK, size))

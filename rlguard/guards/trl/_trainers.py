@@ -13,6 +13,9 @@ TRAIN = "training set"
 filters: "WeakKeyDictionary[Any, dict[str, Filtered]]" = WeakKeyDictionary()
 """For each trainer and set, the filter that TRL ran, so that later findings can give the user's row numbers."""
 
+latest_rewards: "WeakKeyDictionary[Any, list[list[float]]]" = WeakKeyDictionary()
+"""By row and function, from when they are gathered until their advantages are checked."""
+
 
 def stable(name: str, method: str, since: str | None = "0.19") -> Target:
     return Target(f"trl.trainer.{name.lower()}_trainer:{name}Trainer.{method}", since)

@@ -1,11 +1,12 @@
 """What reward functions return."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from rlguard.guards import _spies
-from rlguard.guards.trl._trainers import group_trainers, moved
+from rlguard.guards.trl._trainers import group_trainers, latest_rewards, moved
 from rlguard.rules import malformed_reward, non_finite_reward
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, RUN, Steps, Target, guard
@@ -38,12 +39,12 @@ def infinities(call: Call) -> Steps:
     """The result is already gathered, so every rank makes the same repair."""
     yield RUN
     trainer, rewards = call.instance, call.result
-    infinite = rewards.isinf()
-    if not infinite.any():
+    listed = latest_rewards[trainer] = rewards.tolist()
+    if not any(math.isinf(value) for row in listed for value in row):
         return
     # A weight of 0 makes the value NaN, which TRL skips. RLOO's clipping makes it finite.
     weighted = rewards * trainer.reward_weights.to(rewards.device)
-    infinite &= weighted.isinf()
+    infinite = weighted.isinf()
     if getattr(trainer, "reward_clip_range", None):
         infinite &= weighted.nansum(dim=1, keepdim=True).isnan()
     for column in infinite.any(dim=0).nonzero().flatten().tolist():
@@ -75,12 +76,12 @@ def async_rewards(call: Call) -> Steps:
 
 def _judge_shapes(call: Call, returned: Mapping[int, Any], expected: int) -> Steps:
     for column, rewards in returned.items():
+        # If TRL took it, only a single value spread over every row is wrong.
+        if call.error is None and (not hasattr(rewards, "__len__") or len(rewards) == expected):
+            continue
         source = f"the reward function {_name(call.instance, column)}"
         fault = malformed_reward.check_count(rewards, expected, source)
-        if call.error is None:
-            # TRL took it, so only a single value spread over every row is wrong.
-            yield fault if hasattr(rewards, "__len__") and len(rewards) != expected else None
-        elif fault or not hasattr(rewards, "__len__"):
+        if fault or not hasattr(rewards, "__len__"):
             yield fault
         else:
             yield malformed_reward.check_each(

@@ -1,23 +1,18 @@
 """Ties and runs with nothing to learn from, in GRPO, RLOO and Online DPO."""
 
 import math
+import operator
 from collections.abc import Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from rlguard.guards.trl import _trainers
 from rlguard.guards.trl._trainers import group_trainers, moved
 from rlguard.rules import groups, no_signal, tied_group
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard
 
-_rewards: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()
 _streaks: "WeakKeyDictionary[Any, no_signal.Streak]" = WeakKeyDictionary()
-
-
-@guard(*group_trainers("_calculate_rewards"), rules=[tied_group.RULE, no_signal.RULE])
-def remember_rewards(call: Call) -> Steps:
-    yield RUN
-    _rewards[call.instance] = call.result
 
 
 @guard(
@@ -29,7 +24,7 @@ def advantages(call: Call) -> Steps:
     trainer = call.instance
     training = trainer.model.training
     yield RUN
-    rewards = _rewards.pop(trainer, None)
+    rewards = _trainers.latest_rewards.pop(trainer, None)
     if rewards is None or not training:
         return
     scores = _scores(trainer, rewards)
@@ -67,11 +62,13 @@ def online_dpo_ties(call: Call) -> Steps:
         yield _streaks.setdefault(trainer, no_signal.Streak()).observe(reason, trainer.state.global_step)
 
 
-def _scores(trainer: Any, rewards: Any) -> list[Hashable]:
+def _scores(trainer: Any, rewards: list[list[float]]) -> list[Hashable]:
     """Equal for two rows if the trainer cannot tell their rewards apart."""
-    weighted = rewards * trainer.reward_weights.to(rewards.device)
-    rows = [tuple(value if math.isfinite(value) else None for value in row) for row in weighted.tolist()]
+    weights = trainer.reward_weights.tolist()
+    rows = [
+        tuple(weighted if math.isfinite(weighted) else None for weighted in map(operator.mul, row, weights))
+        for row in rewards
+    ]
     if getattr(trainer, "multi_objective_aggregation", "") == "normalize_then_sum":
         return list(rows)
-    totals = weighted.nansum(dim=1).tolist()
-    return [total if None not in row else row for row, total in zip(rows, totals, strict=True)]
+    return [row if None in row else math.fsum(row) for row in rows]  # type: ignore[arg-type]

@@ -29,18 +29,23 @@ def collate(call: Call) -> Steps:
         return
     yield ATTEMPT
     # A key that some row lacks, or holds as another type, leaves a short column.
-    if call.error is not None or any(len(column) != len(rows) for column in call.result.values()):
+    if call.error is not None or {column.shape[0] for column in call.result.values()} - {len(rows)}:
         import torch
 
         if fault := malformed_batch.check_records(rows, torch.is_tensor):
             yield fault
             return
         yield from _keep_unstackable_cells(call, rows)
-    if call.error is None and _stacks_lists(inspect.unwrap(call.original)):
+    if call.error is None and _stacks_lists(call.original):
+        import numpy as np
+
         batch = call.result
-        if keys := [key for key, column in batch.items() if _needs_cells(key, column)]:
+        arrays = {key: column for key, column in batch.items() if type(column) is np.ndarray}
+        if keys := [
+            key for key, column in arrays.items() if column.ndim > 1 or (key == _CHAT and list in map(type, column))
+        ]:
             yield ragged_column.reshaped(
-                keys, lambda: call.returns(batch | {k: _cells(k, batch[k], rows) for k in keys})
+                keys, lambda: batch.update({key: _cells(key, batch[key], rows) for key in keys})
             )
 
 
@@ -61,19 +66,15 @@ def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
 @functools.cache
 def _stacks_lists(collate_fn: Callable[..., Any]) -> bool:
     """True up to verl 0.5.0."""
-    return bool(collate_fn([{"probe": [0]}])["probe"].ndim > 1)
-
-
-def _needs_cells(key: str, column: Any) -> bool:
-    if column.dtype != object:
-        return False
-    return bool(column.ndim > 1 or (key == _CHAT and any(isinstance(cell, list) for cell in column)))
+    return bool(inspect.unwrap(collate_fn)([{"probe": [0]}])["probe"].ndim > 1)
 
 
 def _cells(key: str, column: Any, rows: Any) -> Any:
     if column.ndim == 1:
         return _columns.of_cells([_columns.of_cells(cell) if isinstance(cell, list) else cell for cell in column])
-    # A stacked cell stays the object array that it was, unless numpy squeezed it to make it fit.
+    if isinstance(rows[0][key], list):
+        return _columns.of_cells(column)  # each cell stays the object array that it was
+    # numpy squeezes an array to make it fit the others.
     given = [row[key] for row in rows]
     return _columns.of_cells(
         [
