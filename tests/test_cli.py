@@ -15,7 +15,9 @@ RLGUARD = [sys.executable, "-m", "rlguard"]
 
 def cli(*arguments, **variables):
     variables = os.environ | {name: str(value) for name, value in variables.items()}
-    return subprocess.run([*RLGUARD, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=60)
+    done = subprocess.run([*RLGUARD, *map(str, arguments)], env=variables, capture_output=True, text=True, timeout=60)
+    assert "stands down" not in done.stderr
+    return done
 
 
 def test_help_and_version():

@@ -15,10 +15,10 @@ def seconds(work, repeats=1):
 def compare(label, bare, guarded, *, target, rounds=200, repeats=1):
     bare(), guarded()
     pairs = []
-    for turn in range(rounds):
-        order = (bare, guarded) if turn % 2 else (guarded, bare)
-        times = {work: seconds(work, repeats) for work in order}
-        pairs.append((times[bare], times[guarded]))
+    for _ in range(rounds):
+        # Whichever side runs second finds the memory warm, so each round has both orders.
+        first, second, third, fourth = (seconds(work, repeats) for work in (bare, guarded, guarded, bare))
+        pairs.append(((first + fourth) / 2, (second + third) / 2))
     show(label, pairs, target)
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import io
 import time
 
@@ -41,8 +42,8 @@ def whole_steps(name, rows, given=None, **settings):
 
 
 if __name__ == "__main__":
-    bare_pad, rows = utils.pad, [torch.arange(512) for _ in range(8)]
     rlguard.install()
+    bare_pad, rows = inspect.unwrap(utils.pad), [torch.arange(512) for _ in range(8)]
     compare("pad, 8 rows of 512", lambda: bare_pad(rows), lambda: utils.pad(rows), target=1.10, repeats=100)
     whole_steps("DPO", [rig.pair()] * 2 * STEPS)
     whole_steps("GRPO", rig.PROMPTS[:1] * STEPS, {"reward_funcs": rig.alternating}, max_completion_length=16)

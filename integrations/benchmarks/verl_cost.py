@@ -31,5 +31,5 @@ if __name__ == "__main__":
             lambda estimator=estimator: bare_advantage(batch, estimator, config=rig.ALGORITHM),
             lambda estimator=estimator: advantage(batch, estimator, config=rig.ALGORITHM),
             target=1.10,
-            rounds=300 if estimator == "grpo" else 60,
+            rounds=150 if estimator == "grpo" else 30,
         )

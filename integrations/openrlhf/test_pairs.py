@@ -105,7 +105,9 @@ def test_a_subclass_is_judged_by_its_own_items_and_keeps_its_columns_in_step():
                 return *(each[:, : self.keep] for each in super().__getitem__(row)[:4]), self.weights[row]
 
         random.seed(0), torch.manual_seed(0)
-        dataset = pairs([pair("Which way is it to the sea?", weight=1), pair(weight=2)], cls=FirstTokens)
+        dataset = pairs(
+            [pair("Which way is it to the sea?", weight=1), pair(weight=2)], cls=FirstTokens, num_processors=2
+        )
         return random.random(), torch.rand(1).item(), [item[4] for item in items(dataset)]
 
     shown = prove(action, "identical-pair", "fix")

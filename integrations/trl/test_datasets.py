@@ -1,5 +1,6 @@
 import math
 
+import dill
 import pytest
 from datasets import Dataset, IterableDataset
 
@@ -95,6 +96,15 @@ def test_streamed_pairs_are_checked_lazily():
     shown = prove(action, "identical-pair", "fix", "streamed")
     assert len(drawn) < 20
     assert proof.bits(shown.result) == proof.bits(training("DPO", rig.stream(GOOD * 9), max_length=32)())
+
+
+def test_a_checked_stream_can_be_sent_to_loader_workers():
+    def rows():
+        stream = rig.build("DPO", rig.stream([CUT, *GOOD])(), max_length=32).train_dataset
+        return len(list(dill.loads(dill.dumps(stream))))
+
+    shown = prove(rows, "identical-pair", "fix")
+    assert (shown.bare, shown.result) == (3, 2)
 
 
 @pytest.mark.parametrize("name", FILTERING)

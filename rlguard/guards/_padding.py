@@ -27,6 +27,10 @@ def mixed_dtypes(call: Call, parameter: str, outcome: Callable[[Sequence[Any]], 
 def one_dtype(rows: Sequence[Any]) -> bool:
     """The whole cost on a healthy batch."""
     try:
-        return len({row.dtype for row in rows}) == 1
-    except AttributeError:
+        dtype = rows[0].dtype
+        for row in rows:
+            if row.dtype is not dtype:
+                return False
+    except (AttributeError, IndexError):
         return False
+    return True

@@ -15,6 +15,10 @@ _FORMATS: dict[str, tuple[str, dict[str, str]]] = {
     ".tsv": ("csv", _TEXT | {"sep": "\t"}),
     ".parquet": ("parquet", {}),
 }
+_EXPECTED = {
+    "json": " as UTF-8 JSON, one object a line or one array, with one type in each column",
+    "csv": " as UTF-8 with a header line and then rows, separated by commas (.csv) or tabs (.tsv)",
+}
 
 
 def check_source(source: str) -> None:
@@ -46,7 +50,8 @@ def load(source: str, split: str, scratch: Path) -> Any:
             table = datasets.load_dataset(source, split=split, cache_dir=str(scratch) if path.exists() else None)
     except Exception as error:
         lead = f"cannot read {source}" if path.exists() else f"{source} is no file here, and did not load from the hub"
-        raise InputError(f"{lead}: {one_line(error.__cause__ or error)}") from None
+        expected = _EXPECTED.get(_FORMATS[path.suffix.lower()][0], "") if path.is_file() else ""
+        raise InputError(f"{lead}{expected}: {one_line(error.__cause__ or error)}") from None
     if isinstance(table, dict):
         if split not in table:
             raise InputError(f"{source} has no split {split!r}; choose one of {', '.join(table)} with --split")

@@ -22,13 +22,13 @@ class Rule:
     """The repair keeps every value and every row, so strict mode applies it too."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Repair:
     apply: Callable[[], None]
     done: str
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Fault:
     """One thing that is wrong. Its text holds numbers, shapes and names of settings, never training data."""
 

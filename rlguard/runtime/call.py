@@ -5,12 +5,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from rlguard.rules.base import Rule
 from rlguard.runtime import notes, policy
 from rlguard.runtime.errors import GuardError
-from rlguard.runtime.guard import ATTEMPT, RUN, Proceed, Steps
+from rlguard.runtime.guard import ATTEMPT, RUN, Steps
 
 if TYPE_CHECKING:
     from rlguard.runtime.binding import Binding
@@ -54,7 +54,7 @@ class Call:
         self.kwargs = kwargs
         self.result: Any = None
         self.error: Exception | None = None
-        self._proceed: Proceed | None = None
+        self._proceed: object = _DONE
         self._claim: tuple[str, int] | None = None
 
     def __getitem__(self, name: str) -> Any:
@@ -117,11 +117,12 @@ class Call:
             if claim in _overridden:
                 return self
             self._claim = claim
-        binding.calls.add()
         args, kwargs = self.args, self.kwargs
         try:
+            binding.calls.add()
             self._steps: Steps = binding.check(self)
-            self._proceed = self._advance()
+            step = next(self._steps, _DONE)
+            self._proceed = step if step is ATTEMPT else self._advance(step)
         except GuardError:
             self._close()
             raise
@@ -138,7 +139,7 @@ class Call:
         if self._claim:
             _overridden.discard(self._claim)
         if error is None:
-            if self._proceed is not None:
+            if self._proceed is not _DONE:
                 self._resume(None)
             return False
         if not isinstance(error, Exception) or isinstance(error, GuardError):
@@ -154,7 +155,9 @@ class Call:
         """Run the rest of the guard. Returns the original's exception if it still stands."""
         result, self.error = self.result, error
         try:
-            self._advance()
+            step = next(self._steps, _DONE)
+            if step is not _DONE:
+                self._advance(step)
             return self.error
         except GuardError:
             self._close()
@@ -168,16 +171,15 @@ class Call:
         finally:
             self.error = None  # the traceback leads back to this object, and holds the batch
 
-    def _advance(self) -> Proceed | None:
-        steps = self._steps
-        step: Any = next(steps, _DONE)
+    def _advance(self, step: Any) -> Any:
+        """Judge faults from this step on. Returns RUN or ATTEMPT, or _DONE once the guard has ended."""
         while step is not RUN and step is not ATTEMPT and step is not _DONE:
             repaired = step is not None and policy.judge(step, self._site.binding.place)
             try:
-                step = steps.send(repaired)
+                step = self._steps.send(repaired)
             except StopIteration:
-                return None
-        return None if step is _DONE else cast(Proceed, step)
+                return _DONE
+        return step
 
     def _close(self) -> None:
         """Leave the guard's `with` and `finally` blocks now, not at garbage collection."""

@@ -104,7 +104,10 @@ def _wrap_overrides(base: Any, name: str, binding: "Binding") -> None:
 
     def __init_subclass__(cls: Any, /, **kwargs: Any) -> None:
         (own_hook.__get__(None, cls) if own_hook else super(base, cls).__init_subclass__)(**kwargs)
-        cover(cls)
+        try:
+            cover(cls)
+        except Exception as error:
+            binding.stand_down(error)
 
     cover(base)
     base.__init_subclass__ = classmethod(__init_subclass__)

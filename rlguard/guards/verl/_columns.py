@@ -7,7 +7,7 @@ from typing import Any
 def of_cells(cells: Sequence[Any]) -> Any:
     import numpy as np
 
-    return np.fromiter(cells, dtype=object, count=len(cells))
+    return np.fromiter(cells, object, len(cells))
 
 
 def unstackable(columns: dict[str, Sequence[Any]], dtype: type | None = object) -> dict[str, list[tuple[int, ...]]]:

@@ -37,16 +37,14 @@ def collate(call: Call) -> Steps:
             return
         yield from _keep_unstackable_cells(call, rows)
     if call.error is None and _stacks_lists(call.original):
-        import numpy as np
-
         batch = call.result
-        arrays = {key: column for key, column in batch.items() if type(column) is np.ndarray}
-        if keys := [
-            key for key, column in arrays.items() if column.ndim > 1 or (key == _CHAT and list in map(type, column))
-        ]:
-            yield ragged_column.reshaped(
-                keys, lambda: batch.update({key: _cells(key, batch[key], rows) for key in keys})
-            )
+        if keys := [key for key, column in batch.items() if _needs_cells(key, column)]:
+            yield ragged_column.reshaped(keys, lambda: batch.update({k: _cells(k, batch[k], rows) for k in keys}))
+
+
+def _needs_cells(key: str, column: Any) -> bool:
+    is_array = type(column).__name__ == "ndarray"
+    return is_array and (column.ndim > 1 or (key == _CHAT and list in map(type, column)))
 
 
 def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
