@@ -98,6 +98,7 @@ def test_streamed_pairs_are_checked_lazily():
     assert proof.bits(shown.result) == proof.bits(training("DPO", rig.stream(GOOD * 9), max_length=32)())
 
 
+@needs(VERSION[:2] != (1, 0), "stream that can be pickled, even unguarded")
 def test_a_checked_stream_can_be_sent_to_loader_workers():
     def rows():
         stream = rig.build("DPO", rig.stream([CUT, *GOOD])(), max_length=32).train_dataset

@@ -12,7 +12,7 @@ RULE = Rule(
     response="Stops where the framework would crash, and otherwise warns. Rows are never dropped, because the "
     "trainers count on their number.",
     advice="Find out why the engine returned nothing. Have a custom rollout retry, or return at least an EOS token.",
-    reports=("https://github.com/volcengine/verl/issues/6476", "https://github.com/volcengine/verl/issues/5956"),
+    reports=("https://github.com/verl-project/verl/issues/6476", "https://github.com/verl-project/verl/issues/5956"),
 )
 
 

@@ -12,7 +12,7 @@ RULE = Rule(
     harm="The run crashes when it reaches the row, perhaps hours in, or trains on text such as 'User: None'.",
     response="Stops, and names the column and the rows.",
     advice="Mend or remove the rows, correct the column name, or switch the chat template on or off to suit the data.",
-    reports=("https://github.com/volcengine/verl/issues/3272",),
+    reports=("https://github.com/verl-project/verl/issues/3272",),
 )
 
 NULL = "is null"

@@ -16,7 +16,7 @@ RULE = Rule(
     "is filled with NaN for numbers, '' for text and None otherwise. Reshaping ordinary data is counted, not printed.",
     advice="Nothing, as a rule. Code that indexed column[:, 0] must use [cell[0] for cell in column], "
     "or set RLGUARD_RULES=ragged-column=off.",
-    reports=("https://github.com/volcengine/verl/issues/2741",),
+    reports=("https://github.com/verl-project/verl/pull/2741",),
     lossless=True,
 )
 

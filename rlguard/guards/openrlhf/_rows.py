@@ -14,11 +14,12 @@ def check(
     columns: dict[str, str],
     *,
     chat: bool,
-    text: Collection[str],
+    strict: Collection[str],
     crashed: bool,
     dropped: Collection[int] = (),
 ) -> Fault | None:
-    """`columns` maps settings to column names. Without a chat template, those in `text` must be strings.
+    """`columns` maps settings to column names. Those in `strict` must hold messages with a chat template,
+    and text without one; OpenRLHF converts the others.
 
     Rows that OpenRLHF dropped itself do no harm. Rows are read one by one only after a crash.
     """
@@ -29,7 +30,7 @@ def check(
         if nulls := [row for row in _tables.null_rows(table, column) if row not in gone]:
             return malformed_row.found(column, nulls, malformed_row.NULL, len(table))
         first = next((cell for cell in _tables.cells(table, column) if cell is not None), "")
-        if not chat and (isinstance(first, (list, dict)) or (setting in text and not isinstance(first, str))):
+        if not chat and (isinstance(first, (list, dict)) or (setting in strict and not isinstance(first, str))):
             fix = f"pass {flag('data.apply_chat_template')} for lists of messages; otherwise make the column text"
             rows = _tables.without(len(table), list(gone))
             return (
@@ -39,7 +40,7 @@ def check(
             )
     for setting, column in columns.items() if chat and crashed else ():
         problems = (
-            None if isinstance(cell, str) and setting not in text else malformed_row.chat_problem(cell)
+            None if isinstance(cell, str) and setting not in strict else malformed_row.chat_problem(cell)
             for cell in _tables.cells(table, column)
         )
         if fault := malformed_row.check_column(column, problems, len(table)):

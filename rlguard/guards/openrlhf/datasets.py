@@ -7,6 +7,7 @@ from rlguard.guards import _callers, _filters, _tables
 from rlguard.guards.openrlhf import _losses, _rows
 from rlguard.guards.openrlhf._flags import flag, value
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row
+from rlguard.rules.base import Fault
 from rlguard.rules.dropped_rows import Reason
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, RUN, Steps, Target, guard
@@ -21,8 +22,13 @@ def reward_dataset(call: Call) -> Steps:
             return [_long_prompt(call.instance)] * len(dropped)
         return [Reason("the prompt is null", "mend those rows")] * len(dropped)
 
-    keys = ("prompt_key", "chosen_key", "rejected_key")
-    yield from _construct(call, keys, keys[1:], ("prompts", "chosens", "rejects", "extras"), reasons)
+    def malformed(table: Any, dropped: list[int]) -> Fault | None:
+        columns = _columns(call.instance, "prompt_key", "chosen_key", "rejected_key")
+        chat = bool(call.instance.apply_chat_template)
+        strict = list(columns) if chat else ["data.chosen_key", "data.rejected_key"]
+        return _rows.check(table, columns, chat=chat, strict=strict, crashed=call.error is not None, dropped=dropped)
+
+    yield from _construct(call, ("prompts", "chosens", "rejects", "extras"), malformed, reasons)
 
 
 @guard("openrlhf.datasets.sft_dataset:SFTDataset.__init__", rules=RULES, reads=["dataset"])
@@ -41,8 +47,17 @@ def sft_dataset(call: Call) -> Steps:
     def reasons(dropped: Any) -> list[Reason]:
         return list(map(reason, _tables.cells(dropped, "response"), _tables.cells(dropped, "prompt_ids_len")))
 
-    columns = ("prompts", "responses", "prompt_ids_lens", "response_ranges")
-    yield from _construct(call, ("input_key", "output_key"), ("output_key",), columns, reasons)
+    def malformed(table: Any, dropped: list[int]) -> Fault | None:
+        columns = (
+            _columns(dataset, "input_key") if dataset.pretrain_mode else _columns(dataset, "input_key", "output_key")
+        )
+        chat = bool(dataset.apply_chat_template) and not dataset.pretrain_mode
+        crashed = call.error is not None
+        return _rows.check(
+            table, columns, chat=chat, strict=[] if chat else ["data.output_key"], crashed=crashed, dropped=dropped
+        )
+
+    yield from _construct(call, ("prompts", "responses", "prompt_ids_lens", "response_ranges"), malformed, reasons)
 
 
 @guard("openrlhf.datasets.prompts_dataset:PromptDataset.__init__", rules=RULES[1:], reads=["dataset", "strategy"])
@@ -57,7 +72,7 @@ def prompt_dataset(call: Call) -> Steps:
     # Without any template, an agent may be meant to get the messages as they are.
     chat = bool(value(args, "data.apply_chat_template")) or not getattr(call.instance, "input_template", None)
     columns = {"data.input_key": value(args, "data.input_key")}
-    yield _rows.check(table, columns, chat=chat, text=(), crashed=call.error is not None)
+    yield _rows.check(table, columns, chat=chat, strict=(), crashed=call.error is not None)
 
 
 @guard(
@@ -75,9 +90,8 @@ def kto_dataset(call: Call) -> Steps:
 
 def _construct(
     call: Call,
-    keys: Collection[str],
-    answer_keys: Collection[str],
     attributes: Collection[str],
+    malformed: Callable[[Any, list[int]], Fault | None],
     reasons: Callable[[Any], list[Reason]],
 ) -> Steps:
     with _filters.watching("openrlhf") as filters:
@@ -104,22 +118,15 @@ def _construct(
     _losses.of(dataset).filtered = filtered
     # A subclass with its own process_data may read other columns, or cope with nulls.
     if _callers.defined_in(dataset.process_data, "openrlhf") and table.format["type"] != "custom":
-        chat = bool(getattr(dataset, "apply_chat_template", None)) and not getattr(dataset, "pretrain_mode", False)
-        used = [key for key in keys if getattr(dataset, key, None)]
-        if getattr(dataset, "pretrain_mode", False):
-            used = used[:1]
-        yield _rows.check(
-            table,
-            {f"data.{key}": getattr(dataset, key) for key in used},
-            chat=chat,
-            text=[f"data.{key}" for key in (keys if chat and "prompt_key" in keys else answer_keys)],
-            crashed=call.error is not None,
-            dropped=dropped,
-        )
+        yield malformed(table, dropped)
     if filtered and dropped:
         lost = dropped_rows.by_reason(dropped, reasons(filtered.before.select(dropped)))
         # This may be an eval set. If it is the training set, the trainer's guard stops the run.
         yield empty_dataset.check_filter(lost, len(filtered.before), fatal=False)
+
+
+def _columns(dataset: Any, *keys: str) -> dict[str, str]:
+    return {f"data.{key}": getattr(dataset, key) for key in keys if getattr(dataset, key)}
 
 
 def _long_prompt(dataset: Any) -> Reason:
