@@ -19,7 +19,7 @@ def table(header, rows):
 
 def targets_of(rule, package):
     return list(
-        dict.fromkeys(each.target.attribute for each in registry.bindings_of(package) if rule in each.guard.rules)
+        dict.fromkeys(each.target.attribute for each in registry.bindings_of(package) if rule.name in each.rules)
     )
 
 
@@ -51,12 +51,12 @@ def compatibility():
         results = json.loads((ROOT / "integrations" / "results" / f"{release.name}.json").read_text())
         package = release.distribution.replace("-", "_")
         states = results["guards"]
-        possible = {rule.name for each in registry.bindings_of(package) for rule in each.guard.rules}
+        possible = {rule for each in registry.bindings_of(package) for rule in each.rules}
         attached = {
-            rule.name
+            rule
             for each in registry.bindings_of(package)
             if states.get(each.target.path) == "active"
-            for rule in each.guard.rules
+            for rule in each.rules
         }
         tests = results["tests"]
         rows.append(

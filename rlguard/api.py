@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from rlguard import guards
-from rlguard.guards import ray
+from rlguard import supported
+from rlguard.frameworks import ray
 from rlguard.runtime import agent, children, ledger, log, registry, settings
 from rlguard.runtime.binding import GuardStatus
 from rlguard.runtime.errors import GuardError
@@ -30,7 +30,7 @@ def install(
         return
     agent.arguments.update(arguments)
     chosen = settings.resolve(variables, **agent.arguments)
-    before = agent.settings
+    before = settings.active
     children.export(chosen)
     if chosen.mode == "off":
         agent.stop()
@@ -52,7 +52,8 @@ def uninstall() -> None:
 
 def status() -> list[GuardStatus]:
     """The state of every guard in this process."""
-    return [binding.status() for package in guards.PACKAGES for binding in registry.bindings_of(package)]
+    agent.watch.catch_up()
+    return [binding.status() for package in supported.PACKAGES for binding in registry.bindings_of(package)]
 
 
 def findings() -> list[Finding]:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import rlguard
-from rlguard import guards
+from rlguard import supported
 from rlguard.runtime import agent, log, registry
 from rlguard.runtime import settings as rlguard_settings
 from tests import toy
@@ -59,8 +59,22 @@ def packages(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def set_hooks(monkeypatch):
+    """Puts one function in the place of these bindings' hooks, and has each run on any call of its target."""
+
+    def replace(bindings, body):
+        for binding in bindings:
+            monkeypatch.setattr(binding.hook, "body", body)
+            monkeypatch.setattr(binding.hook, "inner", False)
+            monkeypatch.setattr(binding.hook, "run_of", lambda call: None)
+            monkeypatch.setattr(binding.hook, "users_code", lambda call: "")
+
+    return replace
+
+
+@pytest.fixture
 def toyrl(packages, monkeypatch):
     """A framework of a few lines, with guards of its own, not yet imported."""
-    monkeypatch.setitem(guards.PACKAGES, "toyrl", "tests.toy")
+    monkeypatch.setitem(supported.PACKAGES, "toyrl", "tests.toy")
     monkeypatch.setattr(agent.watch, "names", {*agent.watch.names, "toyrl"})
     return packages(toy.MODULES)

@@ -7,14 +7,16 @@ from rlguard.runtime import registry
 
 
 def modules_for(package):
-    parameters = defaultdict(dict)
+    parameters, variables = defaultdict(dict), defaultdict(set)
     for binding in registry.bindings_of(package):
-        parameters[binding.target.module, binding.target.attribute].update(dict.fromkeys(binding.guard.reads))
+        parameters[binding.target.module, binding.target.attribute].update(dict.fromkeys(binding.hook.reads))
+        variables[binding.target.module, binding.target.attribute].update(binding.hook.local_names)
     sources = defaultdict(lambda: defaultdict(list))
     for (module, attribute), names in parameters.items():
         owner, _, name = attribute.rpartition(".")
         listed = "".join(f"{each}=None, " for each in names)
-        function = f"def {name}({'self, ' * bool(owner)}{listed}payload=None): RAN.append(payload); return [payload]"
+        body = "".join(f"{each} = None; " for each in variables[module, attribute]) + "RAN.append(payload)"
+        function = f"def {name}({'self, ' * bool(owner)}{listed}payload=None): {body}; return [payload]"
         sources[module][owner].append(function)
     modules = {package: ""}
     for module, owners in sources.items():

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 import rlguard
-from rlguard import guards
-from rlguard.rules import identical_pair
+from rlguard import supported
 from rlguard.runtime import patching, registry
 from rlguard.runtime.guard import ATTEMPT, RUN
 from tests import stubs
@@ -17,23 +16,20 @@ def breaks_at_once(call):
     yield
 
 
-def breaks_after_changing_the_input(call):
+def assigns_an_argument(call):
     call["payload"] = "changed"
     yield None
-    raise RuntimeError("a secret")
 
 
-def breaks_in_its_repair(call):
-    def drop():
-        call["payload"] = "changed"
-        raise RuntimeError("a secret")
-
-    yield identical_pair.check([0], 1, limit=1, setting="", drop=drop)
-
-
-def breaks_after_changing_the_result(call):
+def assigns_the_result(call):
     yield RUN
-    call.returns("changed")
+    call.result = "changed"
+
+
+def breaks_after_describing_changes(call):
+    call.with_arguments(payload="changed")
+    yield RUN
+    call.with_result("changed")
     raise RuntimeError("a secret")
 
 
@@ -41,31 +37,29 @@ def passes(call):
     yield RUN
 
 
-@pytest.mark.parametrize("package", guards.PACKAGES)
+@pytest.mark.parametrize("package", supported.PACKAGES)
 @pytest.mark.parametrize(
-    "broken", [breaks_at_once, breaks_after_changing_the_input, breaks_in_its_repair, breaks_after_changing_the_result]
+    "broken", [breaks_at_once, assigns_an_argument, assigns_the_result, breaks_after_describing_changes]
 )
-def test_every_guard_in_turn(packages, contained, capsys, package, broken):
+def test_every_hook_in_turn(packages, set_hooks, contained, capsys, package, broken):
     packages(stubs.modules_for(package))
-    rlguard.install()
-    stubs.import_all(package)
     bindings = registry.bindings_of(package)
+    set_hooks(bindings, passes)
     for binding in bindings:
-        binding.check = passes
-    for binding in bindings:
-        binding.check = broken
+        rlguard.install()
+        stubs.import_all(package)
+        set_hooks([binding], broken)
         payload = ["intact"]
         for _ in range(2):
             result, runs = stubs.call(binding, payload)
             assert result == runs == [["intact"]] and runs[0] is payload
         assert binding.status().state == "failed"
-        assert len(contained) == 1
-        contained.clear()
-    warnings = capsys.readouterr().err
-    assert "secret" not in warnings
-    assert all(warnings.count(f"{binding.target.path} stands down") >= 1 for binding in bindings)
-    assert len(warnings.splitlines()) <= len(bindings)
-    assert rlguard.findings() == []
+        (warning,) = capsys.readouterr().err.splitlines()
+        assert f"{binding.target.path} stands down" in warning and "secret" not in warning
+        assert rlguard.findings() == []
+        contained.pop()
+        set_hooks([binding], passes)
+        rlguard.uninstall()
 
 
 @pytest.fixture
@@ -76,15 +70,14 @@ def core(toyrl):
     return core
 
 
-def set_check(check):
-    for binding in registry.bindings_of("toyrl"):
-        binding.check = check
+@pytest.fixture
+def set_check(core, set_hooks):
+    return lambda check: set_hooks(registry.bindings_of("toyrl"), check)
 
 
-def test_a_guard_that_breaks_on_the_frameworks_exception_lets_it_through(core, contained):
+def test_a_guard_that_breaks_on_the_frameworks_exception_lets_it_through(core, set_check, contained):
     def check(call):
         yield ATTEMPT
-        call.returns(0)
         raise RuntimeError
 
     set_check(check)
@@ -94,14 +87,14 @@ def test_a_guard_that_breaks_on_the_frameworks_exception_lets_it_through(core, c
     assert contained.pop()
 
 
-def test_a_broken_guard_on_a_coroutine(core, contained):
-    set_check(breaks_after_changing_the_result)
+def test_a_broken_guard_on_a_coroutine(core, set_check, contained):
+    set_check(assigns_the_result)
     assert asyncio.run(core.total_later([1, 2])) == 3
     assert contained.pop()
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, KeyError])
-def test_a_guards_clean_up_runs_when_the_original_raises(core, error):
+def test_a_guards_clean_up_runs_when_the_original_raises(core, set_check, error):
     cleaned = []
 
     def check(call):

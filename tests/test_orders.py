@@ -11,7 +11,7 @@ import pytest
 import wrapt
 
 import rlguard
-from rlguard import guards
+from rlguard import supported
 from rlguard.runtime import registry, releases
 from rlguard.runtime.guard import RUN
 from tests import stubs
@@ -53,7 +53,7 @@ def perform(order, load):
 
 
 def states(prefix):
-    return {each.target: each for each in rlguard.status() if each.target.startswith(prefix)}
+    return {each.target: each for each in rlguard.status() if each.target.startswith(f"{prefix}.core")}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -64,18 +64,17 @@ def test_every_kind_of_target(toyrl, order, kind):
     assert sum(each.calls for each in states("toyrl").values()) == ORDERS[order]
 
 
-@pytest.mark.parametrize("package", guards.PACKAGES)
+@pytest.mark.parametrize("package", supported.PACKAGES)
 @pytest.mark.parametrize("order", ORDERS)
-def test_every_real_guard(packages, order, package):
+def test_every_real_guard(packages, set_hooks, order, package):
     packages(stubs.modules_for(package))
     seen = []
-    for binding in registry.bindings_of(package):
 
-        def check(call):
-            seen.append(call.binding)
-            yield RUN
+    def check(call):
+        seen.append(call._binding)
+        yield RUN
 
-        binding.check = check
+    set_hooks(registry.bindings_of(package), check)
     perform(order, lambda: stubs.import_all(package))
     for binding in registry.bindings_of(package):
         seen.clear()
@@ -86,7 +85,7 @@ def test_every_real_guard(packages, order, package):
 def test_install_and_status_import_no_framework(toyrl):
     rlguard.install()
     assert {each.state for each in rlguard.status()} == {"waiting"}
-    assert not {*guards.PACKAGES, "torch", "numpy", "datasets", "transformers"} & set(sys.modules)
+    assert not {*supported.PACKAGES, "torch", "numpy", "datasets", "transformers"} & set(sys.modules)
 
 
 def test_status_marks_a_late_install(toyrl):
@@ -161,6 +160,31 @@ def test_a_missing_module_is_a_warning_only_in_a_release_that_should_have_it(
     rlguard.install()
     importlib.import_module("trl")
     assert capsys.readouterr().err.count("cannot guard trl.trainer.grpo_trainer") == warned
+
+
+def test_a_local_name_that_a_guard_reads_is_checked_when_it_attaches(packages, capsys):
+    modules = stubs.modules_for("trl")
+    name = "trl.trainer.grpo_trainer"
+    packages(modules | {name: modules[name].replace("all_process_advantages", "renamed")})
+    rlguard.install()
+    importlib.import_module(name)
+    (status,) = [
+        each for each in rlguard.status() if each.target.endswith("GRPOTrainer._generate_and_score_completions")
+    ]
+    assert "no local variable all_process_advantages" in status.reason
+
+
+@pytest.mark.parametrize("order", ["install import", "import install"])
+@pytest.mark.parametrize("name", ["ray", "trl", "verl"])
+@pytest.mark.parametrize("form", ["{}.py", "{}/__init__.py"])
+def test_a_users_own_module_with_a_frameworks_name(packages, monkeypatch, capsys, order, name, form):
+    path = packages({name: ""}) / form.format(name)
+    (path.parent / name / "__init__.py" if form == "{}.py" else path).unlink()
+    path.write_text("def trace(): return 'theirs'")
+    monkeypatch.setattr(releases, "version", lambda package: "9.9")  # the real one is installed as well
+    perform(order, lambda: [importlib.import_module(name)])
+    assert sys.modules[name].trace() == "theirs"
+    assert capsys.readouterr().err == ""
 
 
 def test_an_import_error_in_the_framework_is_its_own(toyrl, packages):

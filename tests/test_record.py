@@ -80,7 +80,7 @@ def test_a_million_repeats_keep_the_file_small_and_survive_kill_9(run, tmp_path)
     from rlguard.runtime import ledger
     same = empty_batch.found("here")
     for _ in range(1_000_000):
-        ledger.enter(same, "place", "warn", lambda: "message", False)
+        ledger.enter(same, "place", "warn", False, lambda: ("message", {}))
     os.kill(os.getpid(), 9)
     """)
     assert done.returncode == -signal.SIGKILL

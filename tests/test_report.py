@@ -6,6 +6,9 @@ import pytest
 
 import rlguard
 from rlguard.cli import main
+from rlguard.rules import dropped_rows
+from rlguard.runtime import registry
+from rlguard.runtime.guard import Unwatched
 
 FORMAT_1 = Path(__file__).parent / "records" / "format-1"
 
@@ -71,6 +74,31 @@ def test_verdicts(logs, capsys, batches, verdict, words):
     assert words in report(capsys, folder)[1]
 
 
+def test_a_clean_verdict_names_the_parts_that_were_watched(logs, capsys, monkeypatch):
+    monkeypatch.setenv("RLGUARD_RULES", "identical-pair=off,dropped-rows=off")
+    folder = logs([1])
+    assert "\n  watched: batches\n" in report(capsys, folder)[1]
+    assert report(capsys, folder, "--json")[1]["watched"] == {"batches": ["empty-batch", "ragged-column"]}
+
+
+@pytest.mark.parametrize(("rules", "verdict"), [("dropped-rows=off", "partly-guarded"), ("", "findings")])
+def test_a_trainer_that_ran_unwatched(logs, set_hooks, monkeypatch, capsys, rules, verdict):
+    class Theirs:
+        pass
+
+    def check(call):
+        yield Unwatched(Theirs, "it is unknown")
+        yield dropped_rows.in_stream(dropped_rows.Reason("a cause", "a fix"), "")
+
+    monkeypatch.setenv("RLGUARD_RULES", rules)
+    set_hooks(registry.bindings_of("toyrl"), check)
+    folder = logs([1], [1])
+    assert capsys.readouterr().err.count("Theirs is only partly guarded: it is unknown") == 1
+    job = report(capsys, folder, "--json")[1]
+    assert (job["verdict"], list(job["unwatched_trainers"].values())) == (verdict, ["it is unknown"])
+    assert "Theirs: it is unknown" in report(capsys, folder)[1]
+
+
 def test_a_guard_that_failed_is_not_clean(logs, capsys, contained):
     class NoTruth(list):
         def __bool__(self):
@@ -125,6 +153,8 @@ def test_format_1_still_opens_whole(tmp_path, capsys):
     shutil.copytree(FORMAT_1, tmp_path / "job")
     _, job = report(capsys, tmp_path / "job", "--json")
     assert (job["processes"], job["guarded_processes"], job["skipped"]) == (2, 2, [])
+    assert (job["verdict"], job["failed_guards"], job["unwatched_trainers"]) == ("findings", {}, {})
+    assert list(job["watched"]) == ["datasets", "batches"]
     assert [(rule["rule"], rule["rows"], rule["count"], rule["ranks"]) for rule in job["rules"]] == [
         ("identical-pair", 2, 2, [0, 1]),
         ("dropped-rows", 0, 60, [0, 1]),

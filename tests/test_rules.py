@@ -1,48 +1,31 @@
 """The rules' own logic, on plain data."""
 
-import ast
-import math
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import rlguard
 from integrations import generate_docs
-from rlguard import guards
+from rlguard import supported
 from rlguard.rules import (
     batch_stride,
     generation_order,
+    identical_pair,
     malformed_reward,
     malformed_row,
-    no_signal,
-    non_finite_reward,
     resampling,
 )
 from rlguard.rules.catalogue import RULES
 from rlguard.runtime import registry
 
+DUPLICATE, CUT = identical_pair.DUPLICATE, identical_pair.cut("max_length", 8)
 RELEASED_RULES = """empty-batch malformed-batch dtype-mismatch generation-failed ragged-column identical-pair
 batch-stride generation-order dropped-rows empty-dataset zero-steps malformed-row no-loss-tokens non-finite-reward
 malformed-reward empty-response tied-group no-signal resampling"""
 
 
 def test_released_rule_names_stay_and_each_has_a_guard():
-    guarded = {
-        rule.name for package in guards.PACKAGES for each in registry.bindings_of(package) for rule in each.guard.rules
-    }
+    guarded = {rule for package in supported.PACKAGES for each in registry.bindings_of(package) for rule in each.rules}
     assert set(RELEASED_RULES.split()) <= set(RULES) == guarded
-
-
-def test_rules_import_neither_guards_nor_the_runtime_nor_a_framework():
-    imported = set()
-    for path in (Path(rlguard.__file__).parent / "rules").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                imported |= {getattr(node, "module", None) or alias.name for alias in node.names}
-    outside = {name.partition(".")[0] for name in imported if not name.startswith("rlguard.rules")}
-    assert outside <= {"collections", "dataclasses", "math", "numbers", "re", "typing"}
 
 
 @given(st.integers(1, 64), st.lists(st.integers(1, 16), min_size=1, max_size=3), st.integers(1, 16))
@@ -58,33 +41,28 @@ def test_the_suggested_batch_size_is_the_nearest_that_shards_evenly(prompts, siz
 
 def test_results_are_sorted_by_number_and_unknown_ids_are_left_alone():
     orders = []
-    generation_order.check(["req_10", "req_9", "req_2"], orders.append).repair.apply()
+    generation_order.check(["req_10", "req_9", "req_2"], orders.append).repair.plan()
     assert orders == [["req_2", "req_9", "req_10"]]
     assert generation_order.check(["req_9", "req_10"], orders.append) is None
     assert generation_order.check(["req_1", "req_0", "req_0__child#0"], orders.append) is None
 
 
-def test_a_non_finite_reward_spoils_exactly_its_group():
-    spoiled = []
-    fault = non_finite_reward.check_groups([1, math.inf, 2, -math.inf, 0], "abcba", "f", spoiled.extend)
-    fault.repair.apply()
-    assert fault.rows == spoiled == [1, 3]
-    assert non_finite_reward.check_groups([1e308, 1e308], "aa", "f", spoiled.extend) is None
-
-
-def test_no_signal_needs_ten_whole_steps_in_a_row():
-    streak = no_signal.Streak()
-    assert not any(streak.observe(no_signal.TIED, step) for step in range(9) for _ in range(4))
-    assert not streak.observe(None, 8) and not streak.observe(no_signal.TIED, 8)
-    assert [bool(streak.observe(no_signal.TIED, step)) for step in range(9, 20)] == [False] * 9 + [True] * 2
-
-
 def test_copies_of_a_group_get_their_own_ids():
-    result = []
-    resampling.check_ids(list("aaaabbaa"), 2, result.extend).repair.apply()
-    assert result == ["a", "a", "a#1", "a#1", "b", "b", "a#2", "a#2"]
-    assert resampling.check_ids(list("aabb"), 2, result.extend) is None
-    assert resampling.check_ids(list("aaab"), 2, result.extend) is None
+    assert resampling.check_ids(list("aaba"), list).repair.plan() == ["a", "a#1", "b", "a#2"]
+    assert resampling.check_ids(list("ab"), list) is None
+
+
+@pytest.mark.parametrize(
+    ("pairs", "what", "cause", "fix"),
+    [
+        ({1: DUPLICATE}, "on both sides", "chosen and rejected have the same tokens", "remove these duplicates"),
+        ({1: CUT}, "after truncation", "they do not differ within the 8 tokens", "raise max_length"),
+        ({1: CUT, 2: DUPLICATE, 3: CUT}, "on both sides", "in 2, they", "raise max_length; remove these duplicates"),
+    ],
+)
+def test_duplicates_are_told_from_pairs_that_were_cut(pairs, what, cause, fix):
+    fault = identical_pair.check(pairs, 8, drop=None)
+    assert fault.what.endswith(what) and fault.cause.startswith(cause) and fault.fix == fix
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import rlguard
-from rlguard.runtime import agent
+from rlguard.runtime import settings
 
 
 def outcome(rows):
@@ -39,7 +39,7 @@ def test_actions(toyrl, mode, rules, expected):
 def test_mode_variable(monkeypatch, value, mode):
     monkeypatch.setenv("RLGUARD", value)
     rlguard.install()
-    assert agent.settings.mode == mode
+    assert settings.active.mode == mode
 
 
 @pytest.mark.parametrize("value", ["0", "false", "OFF"])
@@ -66,9 +66,9 @@ def test_arguments_beat_variables_rule_by_rule(monkeypatch, tmp_path):
 def test_a_second_call_changes_only_what_it_names():
     rlguard.install("strict", {"tied-group": "fix"})
     rlguard.install()
-    assert agent.settings.variables() == {"RLGUARD": "strict", "RLGUARD_RULES": "tied-group=fix"}
+    assert settings.active.variables() == {"RLGUARD": "strict", "RLGUARD_RULES": "tied-group=fix"}
     rlguard.install(rules={})
-    assert agent.settings.variables() == {"RLGUARD": "strict"}
+    assert settings.active.variables() == {"RLGUARD": "strict"}
     assert "RLGUARD_RULES" not in os.environ
 
 
@@ -96,7 +96,7 @@ def test_uninstall_restores_the_variables_and_clears_the_findings(toyrl, monkeyp
 def test_a_bad_argument_raises_with_the_nearest_name(arguments, hint):
     with pytest.raises(ValueError, match=hint):
         rlguard.install(**arguments)
-    assert agent.settings is None
+    assert settings.active is None
 
 
 @pytest.mark.parametrize(
@@ -108,4 +108,4 @@ def test_a_bad_variable_costs_one_line_and_means_warn(monkeypatch, capsys, name,
     rlguard.install()
     (line,) = capsys.readouterr().err.splitlines()
     assert name in line and hint in line
-    assert agent.settings.mode == "warn"
+    assert settings.active.mode == "warn"

@@ -78,7 +78,7 @@ def test_the_wheel(wheel):
         "Requires-Dist: wrapt>=1.17"
     ]
     boot = f"import os, pkgutil; os.environ['RLGUARD'] = 'warn'; pkgutil.resolve_name({entry_point!r})()"
-    assert toy.python(f"{boot}; from rlguard.runtime import agent; print(agent.settings.mode)").stdout == "warn\n"
+    assert toy.python(f"{boot}; from rlguard.runtime import settings; print(settings.active.mode)").stdout == "warn\n"
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 15), reason="a .start file always imports its module")
@@ -123,3 +123,29 @@ def test_a_relative_log_folder_stays_put_when_a_child_starts_elsewhere(tmp_path)
     code = "import subprocess, sys; subprocess.run([sys.executable, '-c', ''], cwd='elsewhere')"
     toy.python(code, cwd=tmp_path, RLGUARD=1, RLGUARD_LOG_DIR="logs")
     assert len(list((tmp_path / "logs").iterdir())) == 2
+
+
+@pytest.mark.parametrize(("value", "lines"), [("1", 1), ("0", 0)])
+def test_a_pth_file_that_outlives_its_package(bare_python, tmp_path, value, lines):
+    (site_packages,) = bare_python.parent.parent.glob("lib/*/site-packages")
+    shutil.copy(Path(SITE_FOLDER) / "init.pth", site_packages / "rlguard-init.pth")
+    done = toy.python("print('ran')", executable=bare_python, cwd=tmp_path, RLGUARD=value)
+    assert (done.stdout, len(done.stderr.splitlines())) == ("ran\n", lines)
+    assert done.stderr.count("runs unguarded") == lines
+
+
+@pytest.mark.parametrize(("log_dir", "lines"), [("", 0), ("logs", 1)])
+@pytest.mark.parametrize("path", ["", f"{SITE_FOLDER}:"], ids=["pth", "sitecustomize"])
+def test_a_working_directory_that_is_gone(stub_trl, tmp_path, log_dir, lines, path):
+    (tmp_path / "gone").mkdir()
+    child = "import trl.trainer.utils as u\ntry: u.pad([])\nexcept Exception as error: print(type(error).__name__)"
+    code = f"""
+        import os, subprocess, sys
+        os.rmdir(os.getcwd())
+        os.environ.update(RLGUARD="1", RLGUARD_LOG_DIR={log_dir!r}, PYTHONPATH={f"{path}{stub_trl}"!r})
+        subprocess.run([sys.executable, "-c", {child!r}])
+    """
+    done = toy.python(code, cwd=tmp_path / "gone")
+    assert done.stdout == "GuardError\n"
+    before_the_finding = done.stderr.partition("rlguard[empty-batch]")[0].splitlines()
+    assert len([line for line in before_the_finding if "cannot guard" not in line]) == lines

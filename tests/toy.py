@@ -6,8 +6,10 @@ import subprocess
 import sys
 import textwrap
 
+from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.rules import dropped_rows, empty_batch, identical_pair, ragged_column
-from rlguard.runtime.guard import RUN, guard
+from rlguard.rules.repairs import Remedy
+from rlguard.runtime.guard import RUN, Emit, guard, instance
 
 MODULES = {
     "toyrl": "",
@@ -34,6 +36,15 @@ MODULES = {
             def of_class(cls, rows):
                 return sum(rows)
         """,
+    "toyrl.loop": """
+        class Trainer:
+            steps = 0
+
+            def step(self, rewards):
+                "Two responses for each prompt."
+                self.steps += 1
+                return [reward - rewards[row ^ 1] for row, reward in enumerate(rewards)]
+        """,
     "toyrl.user": "from toyrl.core import total",
 }
 
@@ -56,16 +67,36 @@ def check(call):
     if not rows:
         yield empty_batch.found("a test")
     if isinstance(rows, tuple):
-        yield ragged_column.reshaped(["rows"], lambda: call.__setitem__("rows", list(rows)))
+        yield ragged_column.reshaped(["rows"], lambda: call.with_arguments(rows=list(rows)))
     negative = [at for at, row in enumerate(rows) if isinstance(row, int) and row < 0]
 
     def drop():
-        call["rows"] = [row for at, row in enumerate(rows) if at not in negative]
+        return call.with_arguments(rows=[row for at, row in enumerate(rows) if at not in negative])
 
-    yield identical_pair.check(negative, len(rows), limit=8, setting="max_length", drop=drop)
+    yield identical_pair.check(dict.fromkeys(negative, identical_pair.cut("max_length", 8)), len(rows), drop=drop)
     yield RUN
     if 13 in rows:
         yield dropped_rows.in_stream(dropped_rows.Reason("a 13", "avoid it"), "")
+
+
+@guard("toyrl.loop:Trainer.step", emits=[Rollouts, EarlyRollouts], reads=["rewards"], run_of=instance)
+def adapter(call):
+    rewards = call["rewards"]
+    fields = {
+        "step": call.instance.steps + 1,
+        "rewards": rewards,
+        "groups": [row // 2 for row in range(len(rewards))],
+        "lengths": lambda: [len(str(reward)) for reward in rewards],
+        "source_rows": [100 + row // 2 for row in range(len(rewards))],
+        "baseline": "group",
+    }
+
+    def leave_out(rows):
+        return call.with_arguments(rewards=[0.0 if row in rows else each for row, each in enumerate(rewards)])
+
+    yield Emit(EarlyRollouts(**fields), {Remedy.LEAVE_OUT: leave_out})
+    yield RUN
+    yield Emit(Rollouts(**fields, advantages=call.result))
 
 
 def write_modules(root, modules):

@@ -10,7 +10,7 @@ from trl.trainer import utils
 import rlguard
 from integrations.benchmarks.ratios import compare, show
 from integrations.trl import rig
-from rlguard.runtime import agent
+from rlguard.runtime import settings
 from rlguard.runtime.settings import Settings
 
 SETTINGS = Settings("fix", {}, None)
@@ -28,7 +28,7 @@ class Alternate(TrainerCallback):
         if state.global_step > WARM_UP:
             self.times[self.on].append(time.perf_counter() - self.start)
         self.on = state.global_step % 4 in (1, 2)
-        agent.settings = SETTINGS if self.on else None  # install() would empty the CPU's caches
+        settings.active = SETTINGS if self.on else None  # install() would empty the CPU's caches
         self.start = time.perf_counter()
 
 

@@ -15,7 +15,7 @@ from integrations import checking, proof
 from integrations.openrlhf import rig
 from integrations.openrlhf.rig import LONG, MAX_LEN, is_identical, items, pair, pairs
 from integrations.proof import SMOL, chat, prove, untouched
-from rlguard.guards.openrlhf import _byte_screen, _pair_search
+from rlguard.frameworks.openrlhf import _byte_screen, _pair_search
 
 CUT = pair(chosen=LONG + " left", rejected=LONG + " right")
 
@@ -179,7 +179,7 @@ def test_the_search_agrees_with_reading_every_item(name, side):
         dataset.chosens, dataset.rejects = ([row[which] + row[3] for row in rows] for which in (1, 2))
         dataset.max_length = length
         truth = [row for row, item in enumerate(items(dataset)) if is_identical(item)]
-        assert _pair_search._search_in_batches(dataset) == truth
+        assert list(_pair_search._search_in_batches(dataset)) == truth
 
     agrees()
 
@@ -198,7 +198,7 @@ def test_cases_that_defeat_the_obvious_shortcuts(name, chosen, rejected, identic
     dataset = pairs([pair("", chosen, rejected)], length)
     dataset.tokenizer = words
     assert is_identical(dataset[0]) == identical
-    assert _pair_search._search_in_batches(dataset) == [0] * identical
+    assert list(_pair_search._search_in_batches(dataset)) == [0] * identical
 
 
 def test_no_training_text_reaches_the_record(tmp_path, monkeypatch):

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from rlguard.rules.base import Part
+from rlguard.rules.catalogue import RULES
 from rlguard.runtime.errors import InputError
 from rlguard.runtime.record import FORMAT
 
@@ -33,15 +35,25 @@ class Job:
     findings: dict[str, MergedFinding] = field(default_factory=dict)
     calls: Counter[str] = field(default_factory=Counter)
     failures: dict[str, str] = field(default_factory=dict)
+    unwatched: dict[str, str] = field(default_factory=dict)
+    """Trainers that ran without all their guards, and why."""
+    rules_checked: set[str] = field(default_factory=set)
     skipped: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
         if any(not finding.routine for finding in self.findings.values()):
             return "findings"
-        if not self.guarded_processes:
-            return "no-guard-ran"
-        return "partly-guarded" if self.failures else "clean"
+        if self.unwatched or (self.failures and self.guarded_processes):
+            return "partly-guarded"
+        return "clean" if self.guarded_processes else "no-guard-ran"
+
+    @property
+    def watched(self) -> dict[str, list[str]]:
+        """The parts of the run on which a guard was called, with the rules that were on there."""
+        checked = [rule for rule in RULES.values() if rule.name in self.rules_checked]
+        parts = {part: [rule.name for rule in checked if rule.part == part] for part in get_args(Part)}
+        return {part: rules for part, rules in parts.items() if rules}
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -93,6 +105,9 @@ class _Process:
         self._findings: dict[str, MergedFinding] = {}
         self._calls: dict[str, tuple[str, int]] = {}
         self._failures: dict[str, str] = {}
+        self._unwatched: dict[str, str] = {}
+        self._rules_off: set[str] = set()
+        self._rules_checked: set[str] = set()
 
     def take(self, event: dict[str, Any]) -> None:
         kind = event["event"]
@@ -107,10 +122,16 @@ class _Process:
         if kind in ("finding", "count"):
             finding = self._findings[event["id"]]
             finding.count = max(finding.count, int(event["count"]))
+        elif kind == "start":
+            self._rules_off = {rule for rule, action in event.get("rules", {}).items() if action == "off"}
+        elif kind == "unwatched":
+            self._unwatched[str(event["trainer"])] = str(event["reason"])
         elif kind == "guard":
-            if event["rules"]:  # the wrapper on ray.init checks nothing
+            if event["rules"]:  # some hooks check nothing themselves, such as the one on ray.init
                 calls = max(self._calls.get(event["id"], ("", 0))[1], int(event["calls"]))
                 self._calls[event["id"]] = (str(event["target"]), calls)
+                if calls:
+                    self._rules_checked.update(set(map(str, event["rules"])) - self._rules_off)
             if event["state"] == "failed":
                 self._failures[str(event["target"])] = str(event["reason"])
         self.events += 1
@@ -119,6 +140,8 @@ class _Process:
         job.processes += 1
         job.guarded_processes += any(calls for _, calls in self._calls.values())
         job.failures.update(self._failures)
+        job.unwatched.update(self._unwatched)
+        job.rules_checked.update(self._rules_checked)
         by_target: Counter[str] = Counter()
         for target, calls in self._calls.values():  # one target may have several guards
             by_target[target] = max(by_target[target], calls)

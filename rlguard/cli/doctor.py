@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import rlguard
-from rlguard import guards
+from rlguard import supported
 from rlguard.cli._quiet import silenced
 from rlguard.runtime import agent, children, registry, releases, settings
 from rlguard.runtime.binding import Binding
@@ -42,7 +42,7 @@ def execute(options: argparse.Namespace) -> int:
 def survey() -> list[dict[str, Any]]:
     """Imports every guarded module of every framework that is installed."""
     agent.start(settings.Settings("warn", {}, None))
-    return [_framework(package) for package in guards.PACKAGES]
+    return [_framework(package) for package in supported.PACKAGES]
 
 
 def _framework(package: str) -> dict[str, Any]:
@@ -68,6 +68,7 @@ def _guard(binding: Binding) -> dict[str, Any]:
             importlib.import_module(binding.target.module)
     except (Exception, SystemExit) as error:
         failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    agent.watch.catch_up()
     status = binding.status()
     state, reason = status.state, status.reason
     if state == "waiting":  # no run can use a module that does not import, so none goes unguarded
@@ -79,7 +80,7 @@ def _activation() -> dict[str, Any]:
     if settings.switched_off(os.environ):
         return {"works": False, "reason": f"RLGUARD={os.environ[settings.MODE]} switches rlguard off; unset it"}
     variables = {name: value for name, value in os.environ.items() if name not in settings.VARIABLES}
-    probe = "import sys; sys.exit(getattr(sys.modules.get('rlguard.runtime.agent'), 'settings', None) is None)"
+    probe = "import sys; sys.exit(getattr(sys.modules.get('rlguard.runtime.settings'), 'active', None) is None)"
     with contextlib.suppress(OSError):
         if not subprocess.run([sys.executable, "-c", probe], env=variables | {settings.MODE: "1"}).returncode:
             return {"works": True, "reason": ""}
@@ -95,7 +96,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         version = (framework["version"] or "(version unknown)") if framework["installed"] else "not installed"
         yield f"{framework['name']}: {version}"
         for guard in framework["guards"]:
-            yield f"  {guard['state']:<8}{guard['target']}  [{', '.join(guard['rules']) or 'reaches the workers'}]"
+            yield f"  {guard['state']:<8}{guard['target']}  [{', '.join(guard['rules']) or 'no rule of its own'}]"
             if guard["state"] != "active":
                 yield f"{'':<12}{guard['reason']}"
     if not any(framework["installed"] for framework in result["frameworks"]):

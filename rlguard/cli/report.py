@@ -48,7 +48,9 @@ def as_json(job: Job) -> dict[str, Any]:
             for rule, findings in _by_rule(job).items()
         ],
         "calls": dict(sorted(job.calls.items())),
+        "watched": job.watched,
         "failed_guards": job.failures,
+        "unwatched_trainers": job.unwatched,
         "skipped": job.skipped,
     }
 
@@ -62,9 +64,11 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
     yield {
         "findings": f"rlguard: found faults; {ran}",
         "clean": f"rlguard: guarded and clean; {ran}",
-        "partly-guarded": f"rlguard: no findings, but some guards failed; {ran}",
+        "partly-guarded": f"rlguard: no findings, but some guards failed or could not attach; {ran}",
         "no-guard-ran": "rlguard: no guard ever ran, so nothing was checked; see `rlguard doctor`",
     }[job.verdict]
+    if job.watched:
+        yield f"  watched: {', '.join(job.watched)}"
     for rule, findings in _by_rule(job).items():
         totals = _totals(findings)
         facts = [counted(totals["rows"], "row")] if totals["rows"] else []
@@ -79,6 +83,7 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
             first = finding.first
             yield f"  first at {first['time']} on {first['host']}, pid {first['pid']}:"
             yield from (f"    {line}" for line in first["message"].split("\n"))
+    yield from (f"  partly guarded: {trainer}: {reason}" for trainer, reason in job.unwatched.items())
     yield from (f"  not guarded: {target}: {reason}" for target, reason in job.failures.items())
     yield from (f"  skipped {note}" for note in job.skipped[:10])
     if len(job.skipped) > 10:

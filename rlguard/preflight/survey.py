@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from rlguard.guards import _tables
+from rlguard.frameworks import _tables
 from rlguard.preflight import columns, data
 from rlguard.preflight.job import Job, Prepare
 from rlguard.rules import dropped_rows, empty_dataset, identical_pair, malformed_row, no_loss_tokens
 from rlguard.rules.base import Fault, listing, quoted
 from rlguard.runtime import agent, policy, registry, releases
-from rlguard.runtime.binding import Binding
 from rlguard.runtime.errors import GuardError, InputError
 from rlguard.runtime.settings import Settings
 
 SHARD = 2000
 """Rows at a time. Some releases hold a whole dataset's text in memory."""
 _EXAMPLES = 5
+_COUNTED = {rule.name for rule in (dropped_rows.RULE, identical_pair.RULE, no_loss_tokens.RULE)}
 
 
 @dataclass
@@ -120,8 +120,9 @@ def _count(
                     raise InputError(f"{faults[-1].what}: {faults[-1].cause}") from None
             except Exception as error:
                 raise InputError(_why_it_crashed(job, roles, shard, numbers, error)) from None
-        if failed := [each for each in registry.bindings_of(job.framework) if each.state == "failed" and _counts(each)]:
-            raise InputError(f"cannot count: the guard on {failed[0].target.path} failed: {failed[0].reason}")
+        statuses = [binding.status() for binding in registry.bindings_of(job.framework)]
+        if failed := [each for each in statuses if each.state == "failed" and _COUNTED.intersection(each.rules)]:
+            raise InputError(f"cannot count: the guard on {failed[0].target} failed: {failed[0].reason}")
         malformed = next((fault for fault in faults if fault.rule is malformed_row.RULE), None)
         counted: set[int] = set()
         for fault in [malformed] if malformed else faults:
@@ -132,10 +133,6 @@ def _count(
             return
         rest = _tables.without(len(numbers), malformed.rows)
         shard, numbers = shard.select(rest), [numbers[row] for row in rest]
-
-
-def _counts(binding: Binding) -> bool:
-    return any(rule in (dropped_rows.RULE, identical_pair.RULE, no_loss_tokens.RULE) for rule in binding.guard.rules)
 
 
 def _why_it_crashed(job: Job, roles: dict[str, str], shard: Any, numbers: Sequence[int], error: Exception) -> str:

@@ -4,13 +4,19 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from rlguard.events import Event
+from rlguard.rules.repairs import Repair, Request
+
 Action = Literal["warn", "fix", "raise"]
+Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
     name: str
     default: Action
+    part: Part
+    """The part of a run that it watches."""
     summary: str
     problem: str
     harm: str
@@ -21,11 +27,12 @@ class Rule:
     lossless: bool = False
     """The repair keeps every value and every row, so strict mode applies it too."""
 
+    def on(self, event: type[Event], remembers: Callable[[], Any] | None = None) -> "Callable[[Find], Check]":
+        """Declares a function as this rule's check of every such event, in every framework.
 
-@dataclasses.dataclass(slots=True)
-class Repair:
-    apply: Callable[[], None]
-    done: str
+        It gets the event, and with `remembers` also an object made by that function, one for each run.
+        """
+        return lambda find: Check(self, event, find, remembers)
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,8 +49,14 @@ class Fault:
     default: Action | None = None
     """Where this case calls for another action than the rule's own."""
     repair: Repair | None = None
+    request: Request | None = None
+    """How an event's rule asks for a repair."""
+    users_code: str = ""
+    """The user's own code that comes after what was seen, if any. The default action is then a warning."""
     dataset_size: int | None = None
     """Set where the fault is about a whole dataset, which every rank sees alike."""
+    rows_are_gone: bool = False
+    """The framework has removed them from the dataset."""
     variant: str = ""
     """Tells apart faults at one place that are no repeats of each other."""
     routine: bool = False
@@ -53,16 +66,27 @@ class Fault:
     def identity(self) -> str:
         if self.dataset_size is None:
             return self.variant
-        return f"{self.what} {self.where} {self.cause} {self.rows_text} {sum(self.rows)}"
+        return f"{self.what} {self.where} {self.cause} {numbered('row', self.rows)} {sum(self.rows)}"
 
-    @property
-    def rows_text(self) -> str:
-        return f"{'row' if len(self.rows) == 1 else 'rows'} {listing(self.rows)}" if self.rows else ""
+
+Find = Callable[..., Iterable[Fault]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Check:
+    rule: Rule
+    event: type[Event]
+    find: Find
+    remembers: Callable[[], Any] | None
 
 
 def listing(items: Sequence[object], shown: int = 3) -> str:
     text = ", ".join(map(str, items[:shown]))
     return f"{text} and {len(items) - shown} more" if len(items) > shown else text
+
+
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {listing(numbers)}" if numbers else ""
 
 
 def quoted(names: Iterable[object], shown: int = 8) -> str:

@@ -6,6 +6,7 @@ from rlguard.rules.base import Fault, Rule, counted
 RULE = Rule(
     "batch-stride",
     "raise",
+    "steps",
     summary="The batch size does not fit the data-parallel layout",
     problem="SkyRL keeps a multiple of lcm(dp) / gcd(lcm(dp), n) prompts from each batch, where dp are the "
     "data-parallel sizes of the policy, critic and reference, and n is the number of samples per prompt. "

@@ -6,6 +6,7 @@ from rlguard.rules.base import Fault, Rule
 RULE = Rule(
     "dropped-rows",
     "warn",
+    "datasets",
     summary="The framework discards rows without saying so",
     problem="While it prepares a dataset, the framework filters out rows that are too long, have no answer, "
     "or make the chat template fail.",
@@ -37,6 +38,7 @@ def check(lost: dict[Reason, list[int]], size: int, where: str = "") -> Fault | 
         where=where,
         rows=rows,
         dataset_size=size,
+        rows_are_gone=True,
         cause=cause,
         fix=fix,
         details=counts(lost),

@@ -1,11 +1,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlguard.rules.base import Fault, Repair, Rule, counted
+from rlguard.rules.base import Fault, Rule, counted
+from rlguard.rules.repairs import Edits, Repair
 
 RULE = Rule(
     "dtype-mismatch",
     "fix",
+    "batches",
     summary="Padding would change the rows' type",
     problem="An empty row is float32 by default, and padding gives its type to the whole batch. "
     "Or an integer row comes first, and the floats after it are cut to integers.",
@@ -17,7 +19,7 @@ RULE = Rule(
 )
 
 
-def check_empty_rows(rows: Sequence[Any], outcome: Any, replace: Callable[[list[Any]], None]) -> Fault | None:
+def check_empty_rows(rows: Sequence[Any], outcome: Any, replace: Callable[[list[Any]], Edits]) -> Fault | None:
     """`outcome` is the dtype that the padded batch would have."""
     wanted = next((row.dtype for row in rows if row.numel()), outcome)
     if any(row.numel() and row.dtype == outcome for row in rows) or _same_kind(wanted, outcome):

@@ -3,6 +3,7 @@ from rlguard.rules.base import Fault, Rule
 RULE = Rule(
     "empty-batch",
     "raise",
+    "batches",
     summary="A batch has no rows",
     problem="A function that pads, collates, joins or measures a batch is handed no rows.",
     harm="The run dies in numpy with 'zero-size array', or carries an empty batch to a later crash. "

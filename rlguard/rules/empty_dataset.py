@@ -1,11 +1,11 @@
-from collections.abc import Callable
-
 from rlguard.rules import dropped_rows
-from rlguard.rules.base import Fault, Repair, Rule
+from rlguard.rules.base import Fault, Rule
+from rlguard.rules.repairs import Plan, Repair
 
 RULE = Rule(
     "empty-dataset",
     "raise",
+    "datasets",
     summary="A dataset has no rows left",
     problem="A training or eval set is empty, from the start or after filtering.",
     harm="The run crashes with an unrelated error, sometimes many steps in, or finishes having trained nothing.",
@@ -17,7 +17,7 @@ RULE = Rule(
 )
 
 
-def emptied(lost: dict[dropped_rows.Reason, list[int]], size: int, *, fatal: bool, where: str = "") -> Fault:
+def _emptied(lost: dict[dropped_rows.Reason, list[int]], size: int, *, fatal: bool, where: str, gone: bool) -> Fault:
     cause, fix = dropped_rows.explain(lost)
     return Fault(
         RULE,
@@ -25,6 +25,7 @@ def emptied(lost: dict[dropped_rows.Reason, list[int]], size: int, *, fatal: boo
         where=where,
         rows=sorted(row for rows in lost.values() for row in rows),
         dataset_size=size,
+        rows_are_gone=gone,
         cause=cause,
         fix=fix,
         details=dropped_rows.counts(lost),
@@ -37,7 +38,7 @@ def check_filter(
 ) -> Fault | None:
     """What a filter did: `dropped-rows` if it left some, this rule if it left none."""
     if size and sum(map(len, lost.values())) == size:
-        return emptied(lost, size, fatal=fatal, where=where)
+        return _emptied(lost, size, fatal=fatal, where=where, gone=True)
     return dropped_rows.check(lost, size, where)
 
 
@@ -46,10 +47,10 @@ def after_dropping(fault: Fault | None, *, fatal: bool) -> Fault | None:
     if fault is None or len(fault.rows) != fault.dataset_size:
         return None
     reason = dropped_rows.Reason(f"rlguard dropped them under {fault.rule.name}: {fault.cause}", fault.fix)
-    return emptied({reason: list(fault.rows)}, len(fault.rows), fatal=fatal, where=fault.where)
+    return _emptied({reason: list(fault.rows)}, len(fault.rows), fatal=fatal, where=fault.where, gone=False)
 
 
-def found(role: str, *, cause: str, fix: str, fatal: bool = True, repair: Callable[[], None] | None = None) -> Fault:
+def found(role: str, *, cause: str, fix: str, fatal: bool = True, repair: Plan | None = None) -> Fault:
     return Fault(
         RULE,
         what=f"the {role} has 0 rows",

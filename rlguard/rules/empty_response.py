@@ -5,6 +5,7 @@ from rlguard.rules.base import Fault, Rule
 RULE = Rule(
     "empty-response",
     "raise",
+    "generation",
     summary="A rollout has no tokens",
     problem="The inference engine or a custom rollout returns a response of length 0, often after an abort.",
     harm="The run dies on an IndexError, or the reward lands on padding and shifts the advantages of the other "

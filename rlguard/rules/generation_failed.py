@@ -5,6 +5,7 @@ from rlguard.rules.base import Fault, Rule
 RULE = Rule(
     "generation-failed",
     "raise",
+    "generation",
     summary="Paged generation failed and the error was swallowed",
     problem="Transformers' continuous batching logs an error in its worker thread, then returns no results "
     "or cut-off ones.",

@@ -1,11 +1,13 @@
 import re
 from collections.abc import Callable, Sequence
 
-from rlguard.rules.base import Fault, Repair, Rule
+from rlguard.rules.base import Fault, Rule
+from rlguard.rules.repairs import Edits, Repair
 
 RULE = Rule(
     "generation-order",
     "fix",
+    "generation",
     summary="Completions come back in the wrong order",
     problem="Transformers 4.56 and 4.57 return paged results in the order that they finish, "
     "and TRL pairs them with the prompts by position.",
@@ -18,7 +20,7 @@ RULE = Rule(
 _REQUEST = re.compile(r"(?:batch_)?req_(\d+)")
 
 
-def check(request_ids: Sequence[object], reorder: Callable[[list[object]], None]) -> Fault | None:
+def check(request_ids: Sequence[object], reorder: Callable[[list[object]], Edits]) -> Fault | None:
     numbers = {each: int(match[1]) for each in request_ids if (match := _REQUEST.fullmatch(str(each)))}
     if len(numbers) < len(request_ids):
         return None

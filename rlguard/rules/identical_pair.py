@@ -1,16 +1,21 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
-from rlguard.rules.base import Fault, Repair, Rule
+from rlguard.rules import dropped_rows
+from rlguard.rules.base import Fault, Rule
+from rlguard.rules.dropped_rows import Reason
+from rlguard.rules.repairs import Plan, Repair
 
 RULE = Rule(
     "identical-pair",
     "fix",
+    "datasets",
     summary="Chosen and rejected are the same tokens",
     problem="Both sides of a preference pair are cut to the length limit. If they differ only in the part that is "
     "cut, or not at all, the model sees the same sequence twice.",
     harm="Such a pair has a loss of ln 2 and no gradient. It costs compute and dilutes the other pairs in its batch.",
-    response="Drops exactly those pairs, the same on every rank. It only warns for TRL's eval sets, and where the "
-    "pair still teaches, as with an SFT or NLL loss term, CPO and ORPO. Dropping changes the number of steps, so a "
+    response="Drops exactly those pairs, the same on every rank. It only warns for streams and TRL's eval sets, and "
+    "where the pair may still teach: with an SFT or NLL loss term, in CPO and ORPO, and with a loss, collator or "
+    "transform of your own. Dropping changes the number of steps, so a "
     "run resumed with the rule switched differently starts at another row. OpenRLHF's eval sets are filtered too, "
     "which changes its eval metrics and the reward mean and std that it saves.",
     advice="Raise the length limit; `rlguard check` finds the one that keeps your data. Remove true duplicates.",
@@ -18,44 +23,46 @@ RULE = Rule(
 )
 
 
+DUPLICATE = Reason("chosen and rejected have the same tokens", "remove these duplicates")
+
+
+def cut(setting: str, limit: object) -> Reason:
+    return Reason(f"they do not differ within the {limit} tokens that {setting} keeps", f"raise {setting}")
+
+
 def check(
-    rows: Sequence[int],
-    size: int,
-    *,
-    limit: int | None,
-    setting: str,
-    drop: Callable[[], None] | None,
-    where: str = "",
+    pairs: Mapping[int, Reason], size: int, *, drop: Plan | None, where: str = "", users_code: str = ""
 ) -> Fault | None:
-    if not rows:
+    """`pairs` gives the reason for each identical row."""
+    if not pairs:
         return None
-    cause, fix = _cause_and_fix(limit, setting)
+    reasons = dropped_rows.by_reason(list(pairs), list(pairs.values()))
+    first = next(iter(reasons))
+    cause, fix = dropped_rows.explain(reasons) if len(reasons) > 1 else (first.cause, first.fix)
     return Fault(
         RULE,
-        what=f"{len(rows)} of {size} pairs are the same on both sides" + " after truncation" * bool(limit),
+        what=f"{len(pairs)} of {size} pairs are the same on both sides{_if_all_cut(list(reasons))}",
         where=where,
-        rows=rows,
+        rows=sorted(pairs),
         dataset_size=size,
         cause=cause,
         fix=fix,
-        repair=Repair(drop, f"dropped; {size - len(rows)} remain") if drop else None,
+        details=dropped_rows.counts(reasons) if len(reasons) > 1 else {},
+        repair=Repair(drop, f"dropped; {size - len(pairs)} remain", drops_rows=True) if drop else None,
+        users_code=users_code,
     )
 
 
-def in_stream(*, limit: int | None, setting: str, drop: bool, where: str) -> Fault:
-    cause, fix = _cause_and_fix(limit, setting)
+def in_batch(reason: Reason) -> Fault:
     return Fault(
         RULE,
-        what="a streamed pair is the same on both sides",
-        where=where,
-        cause=cause,
-        fix=fix,
-        repair=Repair(lambda: None, "dropped; further ones are dropped and counted") if drop else None,
-        variant=where,
+        what=f"a pair in a batch is the same on both sides{_if_all_cut([reason])}; further ones are counted",
+        where="a run with streamed data",
+        cause=reason.cause,
+        fix=reason.fix,
+        variant=reason.cause,
     )
 
 
-def _cause_and_fix(limit: int | None, setting: str) -> tuple[str, str]:
-    if not limit:
-        return "chosen and rejected have the same tokens", "remove these pairs from the data"
-    return f"they do not differ within the {limit} tokens that {setting} keeps", f"raise {setting}"
+def _if_all_cut(reasons: Sequence[Reason]) -> str:
+    return "" if DUPLICATE in reasons else " after truncation"

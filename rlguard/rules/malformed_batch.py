@@ -7,6 +7,7 @@ from rlguard.rules.base import Fault, Rule, counted, listing, quoted
 RULE = Rule(
     "malformed-batch",
     "raise",
+    "batches",
     summary="A batch's rows do not fit together",
     problem="The rows of one batch differ in rank, shape, type or keys, or the pad value is missing.",
     harm="The run crashes with no hint of which row is at fault, or goes on with values attached to the wrong rows.",
@@ -71,6 +72,16 @@ def check_layouts(layouts: Sequence[Mapping[str, str]], unit: str) -> Fault | No
                 details={"key": str(key)[:40]},
             )
     return None
+
+
+def unequal_in_union(keys: Sequence[str]) -> Fault:
+    return Fault(
+        RULE,
+        what=f"the two sides of a union differ in {quoted(keys)}",
+        cause="a key that both sides have must hold the same values",
+        fix="remove that key from one side, or rename it",
+        variant="union",
+    )
 
 
 def _minority(values: Sequence[Hashable]) -> list[int]:

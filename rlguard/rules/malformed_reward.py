@@ -7,6 +7,7 @@ from rlguard.rules.base import Fault, Rule, counted
 RULE = Rule(
     "malformed-reward",
     "raise",
+    "rewards",
     summary="A reward is not one number for each response",
     problem="A reward function returns None, nested lists, an array where a list is expected, or too few values.",
     harm="The run crashes far from the function, or one value is silently given to every response.",

@@ -6,9 +6,10 @@ from rlguard.rules.base import Fault, Rule, quoted
 RULE = Rule(
     "malformed-row",
     "raise",
+    "datasets",
     summary="A row is null or of the wrong type",
     problem="A column that the trainer reads is missing or null, or holds messages where text is expected, "
-    "or the reverse.",
+    "or the reverse. Or an environment makes a row's prompt too long to answer.",
     harm="The run crashes when it reaches the row, perhaps hours in, or trains on text such as 'User: None'.",
     response="Stops, and names the column and the rows.",
     advice="Mend or remove the rows, correct the column name, or switch the chat template on or off to suit the data.",
@@ -51,6 +52,18 @@ def found(column: str, rows: Sequence[int], problem: str, size: int | None, fix:
         fix=fix or "mend or remove these rows",
         details={"column": column},
         variant=column,
+    )
+
+
+def prompt_too_long(row: int | None, where: str, tokens: int | None, setting: str, limit: int) -> Fault:
+    return Fault(
+        RULE,
+        what=f"a prompt{f' of {tokens} tokens' if tokens else ''} is too long to get any response",
+        where=where,
+        rows=() if row is None else [row],
+        cause=f"after the environment's init() it is longer than {setting}={limit}",
+        fix=f"raise {setting}, or shorten the row or what the environment adds to it",
+        variant="too long",
     )
 
 

@@ -5,11 +5,12 @@ from rlguard.rules.base import Fault, Rule
 RULE = Rule(
     "no-loss-tokens",
     "warn",
+    "datasets",
     summary="A row has no token to learn from",
     problem="Every label of a supervised row is masked: the prompt fills the length limit, the text is empty, "
     "or no turn has the role 'assistant'.",
     harm="Such rows give a loss of 0 or NaN. If all are like this, the run saves an unchanged or a ruined model.",
-    response="Warns with the rows, and stops if no row has any. Single chunks of a wrapped packing are not reported.",
+    response="Warns with the rows, and stops if no row has any. Packed rows are judged before packing.",
     advice="Raise the length limit, remove empty rows, or rename the answering role to 'assistant'.",
     reports=("https://github.com/huggingface/trl/issues/3927",),
 )
@@ -32,6 +33,6 @@ def check(
     )
 
 
-def in_stream(*, cause: str, fix: str, where: str) -> Fault:
-    what = "a streamed row has no token that counts in the loss; further ones are counted"
-    return Fault(RULE, what=what, where=where, cause=cause, fix=fix, variant=where)
+def in_batch(*, cause: str, fix: str) -> Fault:
+    what = "a row in a batch has no token that counts in the loss; further ones are counted"
+    return Fault(RULE, what=what, where="a run with streamed data", cause=cause, fix=fix)

@@ -1,42 +1,51 @@
+from collections.abc import Iterator
+
+from rlguard.events import Rollouts
+from rlguard.rules import groups
 from rlguard.rules.base import Fault, Rule
+from rlguard.rules.streak import Streak
 
 PATIENCE = 10
 
 RULE = Rule(
     "no-signal",
     "warn",
+    "rewards",
     summary="Step after step has nothing to learn from",
     problem="Every group's rewards are tied, or every completion is cut off and masked.",
     harm="The run uses its GPUs and learns nothing. Online DPO trains on 'the first sample wins'.",
-    response=f"Warns after {PATIENCE} such steps in a row; single ones are normal. Distillation runs, which need no "
-    "reward, are left alone.",
+    response=f"Warns after {PATIENCE} such steps in a row; single ones are normal. Runs that may learn from something "
+    "else, such as a teacher or a loss of your own, are left alone.",
     advice="Check the reward function on a few real completions, use easier or harder prompts, "
     "or allow longer completions.",
     reports=("https://github.com/huggingface/trl/issues/3452", "https://github.com/huggingface/trl/issues/6219"),
 )
 
-TIED = ("all responses to each prompt got the same reward", "check the reward function, and the prompts' difficulty")
+
+@RULE.on(Rollouts, remembers=Streak)
+def check(rollouts: Rollouts, streak: Streak) -> Iterator[Fault]:
+    reason = _cause_and_fix(rollouts)
+    steps = streak.observe(reason is not None and not rollouts.users_code, rollouts.step)
+    if reason and steps >= PATIENCE:
+        yield Fault(RULE, what=f"{steps} steps in a row had no learning signal", cause=reason[0], fix=reason[1])
 
 
-def masked(length_setting: str, mask_setting: str) -> tuple[str, str]:
-    return "every completion was masked out of the loss", f"raise {length_setting}, or switch off {mask_setting}"
+def _cause_and_fix(rollouts: Rollouts) -> tuple[str, str] | None:
+    if rollouts.all_masked:
+        fix = f"raise {rollouts.names['max_length']}, or switch off {rollouts.names['mask_truncated']}"
+        return "every completion was masked out of the loss", fix
+    if not rollouts.other_signal and _all_tied(rollouts):
+        fix = "check the reward function, and the prompts' difficulty"
+        return "all responses to each prompt got the same reward", fix
+    return None
 
 
-class Streak:
-    """Counts steps in a row without a signal. A step may be seen in several parts, and one with a signal clears it."""
-
-    def __init__(self) -> None:
-        self._length = 0
-        self._step: object = None
-
-    def observe(self, reason: tuple[str, str] | None, step: object = None) -> Fault | None:
-        """`reason` is a cause and a fix, or None where there was a signal."""
-        new_step = step is None or step != self._step
-        self._step = step
-        if reason is None:
-            self._length = 0
-            return None
-        self._length += new_step
-        if not new_step or self._length < PATIENCE:
-            return None
-        return Fault(RULE, what=f"{self._length} steps in a row had no learning signal", cause=reason[0], fix=reason[1])
+def _all_tied(rollouts: Rollouts) -> bool:
+    compared = groups.usable(rollouts)
+    if compared and rollouts.baseline == "batch":
+        compared = [[row for rows in compared for row in rows]]
+    # One group with a signal settles it, and nearly always the first is one.
+    if not compared or not all(groups.tied(rollouts, [rows]) for rows in compared):
+        return False
+    # Any other estimator may make something of equal rewards, so its result decides.
+    return rollouts.baseline in ("group", "batch") or (rollouts.advantages is not None and not any(rollouts.advantages))

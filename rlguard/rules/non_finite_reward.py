@@ -1,53 +1,117 @@
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Iterator, Sequence
 
+from rlguard.events import EarlyRollouts
 from rlguard.rules import groups
-from rlguard.rules.base import Fault, Repair, Rule, counted
+from rlguard.rules.base import Fault, Rule, counted, quoted
+from rlguard.rules.repairs import Remedy, Request
+from rlguard.rules.streak import Streak
+
+PATIENCE = 5
+_OVERFLOWED = 1e30
+"""torch.nan_to_num makes an infinite advantage the largest float, which ruins the weights as surely."""
 
 RULE = Rule(
     "non-finite-reward",
     "fix",
+    "rewards",
     summary="A reward is NaN or infinite",
-    problem="A reward function returns NaN or an infinity. In TRL only infinities count, because NaN and None are "
-    "its own way to say 'no score'.",
+    problem="A reward function returns NaN or an infinity. In TRL, NaN and None are its own way to say 'no score', "
+    "and count only when no response has a score.",
     harm="One such value makes a group's or a batch's advantages NaN, and then the weights. "
     "The logged loss can stay at 0.0 throughout.",
-    response="In TRL, treats the value as if the function had returned None. In verl and SkyRL, gives the whole "
-    "group no advantage, since a lone 0 would give its siblings a false one. Other groups get what they would "
-    "have got without it. The step's logged mean reward counts the replaced rewards as 0.",
+    response="Gives the whole group no advantage, since any value put in its place would rank that response falsely. "
+    f"Other groups get what they would have got without it. Stops after {PATIENCE} steps in a row with no usable "
+    "group. If the rewards are finite and the KL term is not, it names the model, warns, and changes nothing.",
     advice="Return a finite penalty from the reward function. Look for a division by zero or a log of 0 in it.",
 )
 
 
-def unscored(rows: Sequence[int], size: int, function: str, apply: Callable[[], None]) -> Fault:
-    return _fault(rows, size, f"the reward function {function}", Repair(apply, "treated as unscored, like None"))
+@RULE.on(EarlyRollouts, remembers=Streak)
+def check(rollouts: EarlyRollouts, streak: Streak) -> Iterator[Fault]:
+    yield from _diverged(rollouts)
+    if math.isfinite(sum(rollouts.rewards)):
+        if rollouts.training:
+            streak.observe(False, rollouts.step)
+        return
+    bad, usable = groups.non_finite_rows(rollouts), groups.usable(rollouts)
+    spoiled_ids = {rollouts.groups[row] for row in bad}
+    spoiled = [row for row, group in enumerate(rollouts.groups) if group in spoiled_ids]
+    coped = _own_code_copes(rollouts, spoiled or range(len(rollouts.rewards)))
+    source = _source(rollouts, bad)
+    if rollouts.training:
+        steps = streak.observe(not (usable or coped or rollouts.other_signal), rollouts.step)
+        if steps >= PATIENCE:
+            yield Fault(
+                RULE,
+                what=f"{steps} {'batches' if rollouts.step is None else 'steps'} in a row had no usable reward",
+                cause=f"{source} returned {'an infinity or NaN' if bad else 'None or NaN'} in every group",
+                fix=f"return a finite number from {source}",
+                default="raise",
+                variant="nothing usable",
+            )
+    if bad and not coped:
+        remedy = _remedy(rollouts, spoiled)
+        done = f"gave {counted(len(spoiled_ids), 'group')} ({counted(len(spoiled), 'row')}) no advantage"
+        yield Fault(
+            RULE,
+            what=f"{len(bad)} of {len(rollouts.rewards)} rewards are not finite",
+            rows=bad,
+            cause=f"{source} returned an infinity or NaN",
+            fix=f"return a finite number from {source}",
+            request=Request(remedy, spoiled, done) if remedy else None,
+            variant=source,
+        )
 
 
-def check_groups(
-    scores: Sequence[float], ids: Sequence[Hashable], source: str, neutralise: Callable[[list[int]], None] | None
-) -> Fault | None:
-    """`neutralise` receives every row of the groups that have such a reward."""
-    if math.isfinite(sum(scores)):
+def _diverged(rollouts: EarlyRollouts) -> Iterator[Fault]:
+    terms = rollouts.kl_terms or ()
+    if rows := [
+        row for row, term in enumerate(terms) if not math.isfinite(term) and math.isfinite(rollouts.rewards[row])
+    ]:
+        yield Fault(
+            RULE,
+            what=f"the KL term makes {len(rows)} of {len(terms)} finite rewards NaN or infinite",
+            rows=rows,
+            cause="it comes from the log-probs of the policy and the reference model, so a model has diverged",
+            fix="resume from a checkpoint with finite weights, and lower the learning rate",
+            default="warn",
+            variant="model",
+        )
+
+
+def _own_code_copes(rollouts: EarlyRollouts, rows: Sequence[int]) -> bool:
+    """An estimator of the user's may give such a value a meaning, as ranking does."""
+    if rollouts.baseline != "own" or rollouts.advantages is None:
+        return False
+    advantages = [rollouts.advantages[row] for row in rows]
+    # Rows that only another rank holds are left to that rank.
+    return _are_sound(advantages) and (any(advantages) or None in advantages)
+
+
+def _remedy(rollouts: EarlyRollouts, spoiled: list[int]) -> Remedy | None:
+    if rollouts.advantages is None:
+        return Remedy.LEAVE_OUT
+    # The estimator has run. Zeroing is enough if the damage has stayed in those groups.
+    rows = set(spoiled)
+    if not _are_sound([each for row, each in enumerate(rollouts.advantages) if row not in rows]):
+        return Remedy.LEAVE_OUT
+    if rollouts.baseline == "own" and _are_sound([rollouts.advantages[row] for row in spoiled]):
         return None
-    bad = [row for row, score in enumerate(scores) if not math.isfinite(score)]
-    spoiled = groups.by_id(ids)
-    spoiled = [rows for rows in spoiled if not all(math.isfinite(scores[row]) for row in rows)]
-    rows = sorted(row for group in spoiled for row in group)
-    done = f"gave {counted(len(spoiled), 'group')} ({counted(len(rows), 'row')}) no advantage"
-    return (
-        _fault(bad, len(scores), source, Repair(lambda: neutralise(rows), done) if neutralise else None)
-        if bad
-        else None
-    )
+    return Remedy.ZERO
 
 
-def _fault(rows: Sequence[int], size: int, source: str, repair: Repair | None) -> Fault:
-    return Fault(
-        RULE,
-        what=f"{len(rows)} of {size} rewards are not finite",
-        rows=rows,
-        cause=f"{source} returned an infinity or NaN",
-        fix=f"return a finite number from {source}",
-        repair=repair,
-        variant=source,
-    )
+def _are_sound(advantages: Sequence[float | None]) -> bool:
+    return all(each is None or abs(each) < _OVERFLOWED for each in advantages)
+
+
+def _source(rollouts: EarlyRollouts, bad: list[int]) -> str:
+    weights = rollouts.reward_weights or {}
+    culprits = [
+        name
+        for name, scores in (rollouts.rewards_by_function or {}).items()
+        if weights.get(name, 1) and any(math.isinf(scores[row]) for row in bad)
+    ]
+    if culprits:
+        return f"the reward function {quoted(culprits)}"
+    return rollouts.names.get("reward_code", "the reward function")

@@ -1,19 +1,22 @@
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from rlguard.rules.base import Fault, Repair, Rule, quoted
+from rlguard.rules.base import Fault, Rule, quoted
+from rlguard.rules.repairs import Plan, Repair
 
 RULE = Rule(
     "ragged-column",
     "fix",
+    "batches",
     summary="A column's shape depends on the batch",
     problem="A column of lists becomes an (N, L) array when the lengths happen to agree, and (N,) when they do not. "
-    "Or reward functions return different extra keys for different rows.",
+    "Or reward functions return different extra keys for different rows, or a union cannot compare two text columns.",
     harm="Joining two batches fails many steps later, or a reward key is lost or attached to the wrong rows.",
     response="Gives the column one cell per row. Each cell keeps the type that it had. A reward key that a row lacks "
-    "is filled with NaN for numbers, '' for text and None otherwise. Reshaping ordinary data is counted, not printed.",
+    "is filled with NaN for numbers, '' for text and None otherwise. Reshaping ordinary data is counted, not printed. "
+    "Equal text columns are joined.",
     advice="Nothing, as a rule. Code that indexed column[:, 0] must use [cell[0] for cell in column], "
     "or set RLGUARD_RULES=ragged-column=off.",
     reports=("https://github.com/verl-project/verl/pull/2741",),
@@ -21,38 +24,49 @@ RULE = Rule(
 )
 
 
-def reshaped(keys: Sequence[str], apply: Callable[[], None]) -> Fault:
+def reshaped(keys: Sequence[str], plan: Plan) -> Fault:
     return Fault(
         RULE,
         what="a column's shape depends on the lengths in the batch",
         cause="numpy stacks lists of equal length, so batches cannot be joined once the lengths differ",
         fix="none needed",
-        repair=Repair(apply, "reshaped to one cell per row"),
+        repair=Repair(plan, "reshaped to one cell per row"),
         details={"columns": keys},
         routine=True,
     )
 
 
-def clashing(shapes: Mapping[str, Sequence[tuple[int, ...]]], apply: Callable[[], None]) -> Fault:
+def clashing(shapes: Mapping[str, Sequence[tuple[int, ...]]], plan: Plan) -> Fault:
     key = next(iter(shapes))
     return Fault(
         RULE,
         what=f"the cells of {quoted(shapes)} differ in shape and cannot be stacked",
         cause=f"{quoted([key])} has the shapes {', '.join(map(str, list(dict.fromkeys(shapes[key]))[:4]))}",
         fix="none needed; or store one object per row in that column",
-        repair=Repair(apply, "kept as one cell per row"),
+        repair=Repair(plan, "kept as one cell per row"),
         variant="clash",
     )
 
 
-def sparse(keys: Sequence[str], setting: str, apply: Callable[[], None]) -> Fault:
+def sparse(keys: Sequence[str], setting: str, plan: Plan) -> Fault:
     return Fault(
         RULE,
         what=f"only some rows have the reward keys {quoted(keys)}",
         cause="the reward function returns different keys for different rows",
         fix=f"return the same keys for every row from {setting}",
-        repair=Repair(apply, "filled the gaps with NaN, '' or None"),
+        repair=Repair(plan, "filled the gaps with NaN, '' or None"),
         variant="sparse",
+    )
+
+
+def text_in_union(keys: Sequence[str], plan: Plan) -> Fault:
+    return Fault(
+        RULE,
+        what=f"both sides of a union hold the same text in {quoted(keys)}",
+        cause="the union tests the columns for NaN, which numpy refuses to do for text",
+        fix="none needed; or make those arrays with dtype=object",
+        repair=Repair(plan, "joined the batches"),
+        variant="union",
     )
 
 

@@ -1,10 +1,14 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 
-from rlguard.rules.base import Fault, Repair, Rule, counted
+from rlguard.events import Rollouts
+from rlguard.rules import groups
+from rlguard.rules.base import Fault, Rule, counted
+from rlguard.rules.repairs import Remedy, Request
 
 RULE = Rule(
     "tied-group",
     "warn",
+    "rewards",
     summary="Equal rewards get a false advantage",
     problem="When all responses to a prompt score the same, their advantage should be 0. In float32 their mean can "
     "be off by a rounding error, which is then divided by a standard deviation near 0.",
@@ -19,18 +23,24 @@ NOISE = 1e-4
 """Unscaled rounding errors stay below this, and move no weight that matters."""
 
 
-def check(
-    rows: Sequence[int], sizes: Sequence[float], *, setting: str, zero: Callable[[list[int]], None]
-) -> Fault | None:
-    """`rows` belong to tied groups, and `sizes` are the magnitudes of their advantages."""
-    false = [row for row, size in zip(rows, sizes, strict=True) if size > NOISE]
-    if not false:
-        return None
-    return Fault(
+@RULE.on(Rollouts)
+def check(rollouts: Rollouts) -> Iterator[Fault]:
+    # With any other baseline, or a KL term in the rewards, a tied group may have true advantages.
+    if rollouts.baseline != "group" or rollouts.kl_in_reward:
+        return
+    tied = [row for rows in groups.tied(rollouts, groups.by_id(rollouts.groups)) for row in rows]
+    if not tied or (advantages := rollouts.advantages) is None:
+        return
+    sizes = {row: size for row in tied if (size := abs(advantages[row] or 0)) > NOISE}
+    if not sizes:
+        return
+    scaling = rollouts.names.get("no_scaling")
+    yield Fault(
         RULE,
-        what=f"{counted(len(false), 'response')} with tied rewards got an advantage of up to {max(sizes):.2g}, not 0",
-        rows=false,
-        cause="float32 rounding in the group's mean, divided by a standard deviation near 0",
-        fix=f"set RLGUARD_RULES=tied-group=fix, or {setting}",
-        repair=Repair(lambda: zero(false), "set those advantages to 0"),
+        what=f"{counted(len(sizes), 'response')} with tied rewards got an advantage of up to "
+        f"{max(sizes.values()):.2g}, not 0",
+        rows=sorted(sizes),
+        cause="float32 rounding in the group's mean" + ", divided by a standard deviation near 0" * bool(scaling),
+        fix="set RLGUARD_RULES=tied-group=fix" + (f", or {scaling}" if scaling else ""),
+        request=Request(Remedy.ZERO, sorted(sizes), "set those advantages to 0"),
     )

@@ -3,9 +3,10 @@ from rlguard.rules.base import Fault, Rule, counted
 RULE = Rule(
     "zero-steps",
     "raise",
+    "steps",
     summary="The run would take no optimizer step",
     problem="There are fewer rows than one batch, the batch is smaller than one micro-batch on each rank, "
-    "or sampling never fills a batch.",
+    "sampling never fills a batch, or a run resumes past the end of a dataset that rlguard has shortened.",
     harm="The run divides by zero, or reports success and saves a model that was never trained.",
     response="Stops, with the number of rows and the number that a step needs. Evaluation-only runs are left alone.",
     advice="Lower the batch size, or add data. Look for rows that an earlier finding reported as dropped.",
@@ -31,6 +32,18 @@ def below_micro_batch(batch: int, micro_batch: int, ranks: int, settings: tuple[
         what=f"a batch of {batch} holds no complete round of micro-batches",
         cause=f"{settings[1]}={micro_batch} on {counted(ranks, 'data-parallel rank')} takes {micro_batch * ranks} rows",
         fix=f"raise {settings[0]} to a multiple of {micro_batch * ranks}, or lower {settings[1]}",
+    )
+
+
+def resumed_past_the_end(step: int, last_step: int, dropped: int, *, certain: bool = True) -> Fault:
+    """Not `certain` if the checkpoint may be the last one of a run that dropped the same rows."""
+    return Fault(
+        RULE,
+        what=f"the run resumes after step {step}, and has no step left",
+        cause=f"rlguard dropped {counted(dropped, 'identical pair')}, so training ends at step {last_step}",
+        fix="if the run began without that, resume with RLGUARD_RULES=identical-pair=warn; or train for more epochs",
+        default="raise" if certain else "warn",
+        variant="resumed",
     )
 
 

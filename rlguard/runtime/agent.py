@@ -2,8 +2,8 @@
 
 import sys
 
-from rlguard import guards
-from rlguard.runtime.settings import Settings
+from rlguard import supported
+from rlguard.runtime import settings
 from rlguard.runtime.watch import ImportWatch
 
 TYPE_CHECKING = False
@@ -11,53 +11,47 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-settings: Settings | None = None
-"""None while rlguard is off."""
-
 arguments: "dict[str, Any]" = {}
 """What the calls of install() have asked for so far."""
 
 
-def start(chosen: Settings) -> None:
-    global settings
-    previous, settings = settings, chosen
+def start(chosen: settings.Settings) -> None:
+    previous, settings.active = settings.active, chosen
     if chosen.log_dir and (previous is None or previous.variables() != chosen.variables()):
         from rlguard.runtime import record
 
         record.begin()
     if watch not in sys.meta_path:
         sys.meta_path.insert(0, watch)
-    for package in guards.PACKAGES:
-        if package in sys.modules:
+    for package in supported.PACKAGES:
+        if sys.modules.get(package) is not None:
             from rlguard.runtime import registry
 
-            registry.arm(package, late=True)
-            registry.loaded(sys.modules[package], package, late=True)
+            registry.arm_late(package, watch)
 
 
 def stop() -> None:
     """The wrappers stay, switched off: removing them would also remove wrappers that others put on top."""
-    global settings
-    if settings is not None and settings.log_dir:
+    if settings.active is not None and settings.active.log_dir:
         from rlguard.runtime import record
 
         record.settle()
-    settings = None
+    settings.active = None
     if watch in sys.meta_path:
         sys.meta_path.remove(watch)
 
 
 def _before_import(name: str) -> None:
-    if name in guards.PACKAGES:
+    if name in supported.PACKAGES:
         from rlguard.runtime import registry
 
-        registry.arm(name, late=False)
+        registry.arm(name, watch, late=False)
 
 
 def _after_import(module: "ModuleType", name: str) -> None:
     from rlguard.runtime import registry
 
-    registry.loaded(module, name, late=False)
+    registry.loaded(module, name)
 
 
-watch = ImportWatch(set(guards.PACKAGES), _before_import, _after_import)
+watch: ImportWatch = ImportWatch(set(supported.PACKAGES), _before_import, _after_import)

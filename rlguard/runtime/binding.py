@@ -1,19 +1,18 @@
-"""One guard on one target: its state in this process."""
+"""A guard's state in this process: as a whole, and for each hook on each target."""
 
 import functools
-from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, Literal
+from typing import Literal
 
-from rlguard.rules.base import Fault
-from rlguard.runtime import agent, log, patching, policy, record, releases
-from rlguard.runtime.errors import GuardError
-from rlguard.runtime.guard import Guard, Target
+from rlguard.events import FieldFailed
+from rlguard.runtime import checks, log, record, releases, settings
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import Guard, Hook
+from rlguard.runtime.host import Host
+from rlguard.runtime.targets import Target
 
 State = Literal["waiting", "active", "skipped", "failed"]
-
-_LATE = "installed late: a reference that an object stored before install() is not guarded"
 
 
 @dataclass(frozen=True)
@@ -25,108 +24,97 @@ class GuardStatus:
     calls: int
 
 
+class Unit:
+    """A guard at work for one package."""
+
+    def __init__(self, guard: Guard, package: str, host: Host) -> None:
+        self.host = host
+        self.overridden: dict[Hook, set[int]] = {hook: set() for hook in guard.hooks}
+        """The objects whose subclass's override is being guarded right now."""
+        self.bindings = [
+            Binding(self, hook, target) for hook in guard.hooks for target in hook.targets if target.package == package
+        ]
+        self.rules = tuple(dict.fromkeys(rule for binding in self.bindings for rule in binding.rules))
+        self.failure = ""
+        self.on_under: settings.Settings | None = None
+        """The settings under which it was last found to be on, which spares a healthy call the question."""
+        self.under_way: ContextVar[Call | None] | None = None
+        if len(guard.hooks) > 1:
+            self.under_way = ContextVar(guard.hooks[0].name, default=None)
+
+    def is_on(self) -> bool:
+        active = settings.active
+        if active is None or self.failure or (self.rules and not any(map(active.is_on, self.rules))):
+            return False
+        self.on_under = active
+        return True
+
+
 class Binding:
-    def __init__(self, guard: Guard, target: Target) -> None:
-        self.guard = guard
-        self.check = guard.check
+    """One hook on one target."""
+
+    def __init__(self, unit: Unit, hook: Hook, target: Target) -> None:
+        self.unit = unit
+        self.hook = hook
         self.target = target
-        self.name = f"{guard.name}@{target.path}"
+        self.name = f"{hook.name}@{target.path}"
+        self.rules = tuple(dict.fromkeys(rule.name for rule in (*hook.rules, *checks.rules_for(hook.emits))))
         self.state: State = "waiting"
         self.reason = f"{target.module} has not been imported"
         self.calls = record.Tally(self._record, growth=2)
-        self.memory: dict[str, Any] = {}
-        """For a guard that must remember something between calls."""
-        self._broken = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from rlguard.runtime import registry
-
-        return registry.find, (self.target.package, self.name)
-
-    @property
-    def on(self) -> bool:
-        return agent.settings is not None and not self._broken
+        self.foreign_calls = 0
+        self.overridden = unit.overridden[hook]
 
     @functools.cached_property
     def place(self) -> str:
         return f"{releases.label(self.target.package)}, {self.target.attribute.removesuffix('.__init__')}"
 
+    @property
+    def expected(self) -> bool:
+        """Whether the installed release should have the target."""
+        return self.target.since is not None and releases.is_at_least(self.target.package, self.target.since)
+
     def status(self) -> GuardStatus:
-        rules = tuple(rule.name for rule in self.guard.rules)
-        if agent.settings is None:
-            return GuardStatus(self.target.path, rules, "skipped", "rlguard is off", self.calls.count)
-        agent.watch.catch_up()
-        return GuardStatus(self.target.path, rules, self.state, self.reason, self.calls.count)
+        state, reason = self.state, self.reason
+        if settings.active is None:
+            state, reason = "skipped", "rlguard is off"
+        elif self.unit.failure and state != "skipped":
+            state, reason = "failed", self.unit.failure
+        elif state == "active" and not self.unit.is_on():
+            state, reason = "skipped", "its rules are all off"
+        calls = self.calls.count + self.foreign_calls
+        return GuardStatus(self.target.path, self.rules or self.unit.rules, state, reason, calls)
 
-    def attach(self, module: ModuleType, late: bool) -> None:
-        if self._broken:
-            return
-        try:
-            if patching.patch(module, self):
-                self._become("active", _LATE if late else "")
-            elif self.state != "active":
-                self._become("skipped", "the same function is guarded under another name")
-        except patching.TargetMissing as missing:
-            self._missing(self.target.path, str(missing))
-        except Exception as error:
-            self.stand_down(error)
-
-    def module_is_missing(self) -> None:
-        # A package with no metadata may be somebody's own folder that only shares the framework's name.
-        if releases.version(self.target.package) is None:
-            self._become("skipped", f"there is no module {self.target.module}")
-        else:
-            self._missing(self.target.module, f"there is no module {self.target.module}")
-
-    def stand_down(self, error: Exception) -> None:
-        self._broken = True
-        self._become("failed", log.describe_bug(error))
-        log.notice(f"the guard on {self.target.path} stands down and the run goes on without it: {self.reason}")
-
-    def judge_later(self, find: Callable[[], Fault | None]) -> bool:
-        """Judge a fault that shows after the guarded call has returned, as in a stream. True if repaired."""
-        if not self.on:
-            return False
-        try:
-            fault = find()
-            return fault is not None and policy.judge(fault, self.place)
-        except GuardError:
-            raise
-        except Exception as error:
-            self.stand_down(error)
-            return False
-
-    def reset(self) -> None:
-        self.calls.restart()
-        self.memory.clear()
-        if self._broken:
-            self._broken = False
-            self.state, self.reason = "active", ""
-
-    def _missing(self, what: str, reason: str) -> None:
-        since, package = self.target.since, self.target.package
-        if since is None or not releases.is_at_least(package, since):
-            self._become("skipped", f"not in this release: {reason}")
-            return
-        self._become("failed", reason)
-        # Worded alike for all the guards that it affects, so that it is said once.
-        log.notice(
-            f"cannot guard {what} in {releases.label(package)}: {reason}. "
-            "The run goes on without those checks; see `rlguard doctor`."
-        )
-
-    def _become(self, state: State, reason: str) -> None:
+    def become(self, state: State, reason: str) -> None:
         if (state, reason) != (self.state, self.reason):
             self.state, self.reason = state, reason
             self._record(self.calls.count)
 
-    def _record(self, calls: int) -> None:
+    def lacks(self, what: str, reason: str) -> None:
+        if not self.expected:
+            self.become("skipped", f"not in this release: {reason}")
+            return
+        self.become("failed", reason)
+        # Worded alike for all the guards that it affects, so that it is said once.
+        log.notice(
+            f"cannot guard {what} in {releases.label(self.target.package)}: {reason}. "
+            "The run goes on without those checks; see `rlguard doctor`."
+        )
+
+    def stand_down(self, error: Exception) -> None:
+        if self.unit.failure:
+            return
+        self.unit.failure = log.describe_bug((isinstance(error, FieldFailed) and error.__cause__) or error)
+        self.unit.on_under = None
+        self._record(self.calls.count, self.unit.failure)
+        log.notice(f"the guard on {self.target.path} stands down and the run goes on without it: {self.unit.failure}")
+
+    def restart_counts(self) -> None:
+        self.calls.restart()
+        self.foreign_calls = 0
+
+    def _record(self, calls: int, failure: str = "") -> None:
+        state, reason = ("failed", failure) if failure else (self.state, self.reason)
         record.write(
-            "guard",
-            id=self.name,
-            target=self.target.path,
-            rules=[rule.name for rule in self.guard.rules],
-            state=self.state,
-            reason=self.reason,
-            calls=calls,
+            "guard", id=self.name, target=self.target.path, rules=self.rules, state=state, reason=reason, calls=calls
         )

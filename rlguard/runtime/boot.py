@@ -16,7 +16,7 @@ def boot() -> None:
     if settings.switched_off(os.environ):
         return
     chosen = settings.resolve(os.environ)
-    if chosen.log_dir:
+    if os.environ.get(settings.LOG_DIR):
         # Hydra and Ray change the working directory, so children need the absolute path.
-        os.environ[settings.LOG_DIR] = chosen.log_dir
+        os.environ[settings.LOG_DIR] = chosen.log_dir or ""
     agent.start(chosen)

@@ -1,37 +1,38 @@
-"""One call of a guarded function. Drives the guard around the original, and contains the guard's errors."""
+"""One call of a guarded function, as its guard sees it.
 
+Nothing here changes the call. The `with_` methods describe a change, and the runtime makes it only as part of a repair.
+"""
+
+import abc
+import functools
 import inspect
+import itertools
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType
+from typing import Any
 
-from rlguard.rules.base import Rule
-from rlguard.runtime import notes, policy
-from rlguard.runtime.errors import GuardError
-from rlguard.runtime.guard import ATTEMPT, RUN, Steps
-
-if TYPE_CHECKING:
-    from rlguard.runtime.binding import Binding
+from rlguard.rules.base import Fault, Rule
+from rlguard.rules.repairs import Edits, set_attribute
+from rlguard.runtime import layers, runs, settings
+from rlguard.runtime.repairing import OriginalFailed
+from rlguard.runtime.targets import Target
 
 _KEYWORD_ONLY = sys.maxsize
 _REQUIRED = inspect.Parameter.empty
-_DONE = object()
-
-_overridden: set[tuple[str, int]] = set()
-"""The objects, by guard, whose subclass's override is being guarded right now."""
 
 
-class _ArgumentMissing(Exception):
+class ArgumentMissing(Exception):
     """The caller's mistake, which the original is about to report."""
 
 
 class Site:
     """What is fixed about one wrapped function."""
 
-    def __init__(self, binding: "Binding", original: Callable[..., Any]) -> None:
-        self.binding = binding
+    def __init__(self, target: Target, original: Callable[..., Any]) -> None:
+        self.target = target
         self.original = original
         self.parameters = {
             name: (_KEYWORD_ONLY if parameter.kind is parameter.KEYWORD_ONLY else position, parameter.default)
@@ -40,58 +41,80 @@ class Site:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, (self.binding, self.original)
+        return Site, (self.target, self.original)
 
 
-class Call:
-    """`call["name"]` reads or replaces an argument. After the original, `result` or `error` is its outcome."""
+class Call(abc.ABC):
+    """`call["name"]` reads an argument. After the original, `result` or `error` is its outcome."""
 
-    __slots__ = ("_claim", "_proceed", "_site", "_steps", "args", "error", "kwargs", "result")
-
-    def __init__(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._site = site
-        self.args = args
-        self.kwargs = kwargs
-        self.result: Any = None
-        self.error: Exception | None = None
-        self._proceed: object = _DONE
-        self._claim: tuple[str, int] | None = None
+    _site: Site
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
+    _result: Any = None
+    _error: Exception | None = None
+    _settled = False
+    _outer: "Call | None" = None
+    _follow_ups: "tuple[Callable[[Call], Edits], ...]" = ()
 
     def __getitem__(self, name: str) -> Any:
         position, default = self._site.parameters[name]
-        if position < len(self.args):
-            return self.args[position]
-        value = self.kwargs.get(name, default)
+        if position < len(self._args):
+            return self._args[position]
+        value = self._kwargs.get(name, default)
         if value is _REQUIRED:
-            raise _ArgumentMissing
+            raise ArgumentMissing
         return value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        position, _ = self._site.parameters[name]
-        if position < len(self.args):
-            self.args = (*self.args[:position], value, *self.args[position + 1 :])
-        else:
-            self.kwargs = {**self.kwargs, name: value}
 
     @property
     def instance(self) -> Any:
-        return self.args[0]
+        return self._args[0]
 
     @property
-    def binding(self) -> "Binding":
-        return self._site.binding
+    def result(self) -> Any:
+        return self._result
 
     @property
-    def original(self) -> Callable[..., Any]:
-        return self._site.original
+    def error(self) -> Exception | None:
+        return self._error
+
+    @property
+    def target(self) -> Target:
+        return self._site.target
+
+    @property
+    def function(self) -> Any:
+        """The guarded function without any wrapper."""
+        return layers.of(self._site.original)[-1]
+
+    @property
+    def outer(self) -> "Call | None":
+        """The call under way, at another of this guard's hooks, from which this one came."""
+        return self._outer
+
+    @functools.cached_property
+    def notes(self) -> dict[str, Any]:
+        """Where the guard's inner hooks leave what they saw, for the length of this call."""
+        return {}
+
+    @abc.abstractmethod
+    def memory(self, owner: object) -> dict[str, Any]:
+        """What this guard, and no other, remembers for as long as that trainer or dataset lives."""
+
+    @abc.abstractmethod
+    def judge_later(self) -> Callable[[Fault], object]:
+        """A way to report a fault after this call has returned, as from a stream. It can be pickled."""
+
+    def rows_lost(self, owner: object) -> Counter[str]:
+        return runs.of(owner).lost.copy()
 
     def wants(self, rule: Rule) -> bool:
         """False if the user switched the rule off, so that a costly check can be spared."""
-        return policy.is_on(rule)
+        return settings.active is not None and settings.active.is_on(rule.name)
 
-    def returns(self, result: Any) -> None:
-        """Replace the outcome, even if that was an exception."""
-        self.result, self.error = result, None
+    def has_last_word(self) -> bool:
+        """False if the method's result goes on through a mixin or a patch that rlguard has not wrapped."""
+        ours = itertools.takewhile(layers.is_ours, layers.of(getattr(self.instance, self.target.function_name)))
+        return any(layer.__wrapped__ is self._site.original for layer in ours)
 
     def callers(self) -> Iterator[FrameType]:
         """The frames above this call, nearest first, without rlguard's own."""
@@ -100,91 +123,53 @@ class Call:
                 yield frame
 
     def crash_locals(self) -> Mapping[str, Any]:
-        """The original's local variables as they were when it raised."""
-        code = inspect.unwrap(self.original).__code__
-        frames = traceback.walk_tb(self.error.__traceback__ if self.error else None)
-        return next((frame.f_locals for frame, _ in frames if frame.f_code is code), {})
+        """The local variables of the original, and of the functions defined in it, as they were when it raised."""
+        own = _code_in(self.function.__code__)
+        frames = [frame for frame in self._crashed_frames() if frame.f_code in own]
+        return {name: value for frame in frames for name, value in frame.f_locals.items()}
 
-    def crashed_in(self, package: str) -> bool:
-        """Whether the package's own code raised, as opposed to something that it called."""
-        frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__ if self.error else None)]
-        return bool(frames) and frames[-1].f_globals.get("__name__", "").partition(".")[0] == package
+    def crashed_in_own_code(self) -> bool:
+        """Whether the framework's own code raised, as opposed to something that it called."""
+        return any(
+            frame.f_globals is self.function.__globals__
+            or frame.f_globals.get("__name__", "").partition(".")[0] == self.target.package
+            for frame in self._crashed_frames()[-1:]
+        )
 
-    def __enter__(self) -> "Call":
-        binding = self._site.binding
-        if binding.guard.subclasses:
-            claim = (binding.name, id(self.instance))
-            if claim in _overridden:
-                return self
-            self._claim = claim
-        args, kwargs = self.args, self.kwargs
+    def with_arguments(self, **changes: Any) -> Edits:
+        args, kwargs = self._changed(changes)
+        return [set_attribute(self, "_args", args), set_attribute(self, "_kwargs", kwargs)]
+
+    def with_result(self, result: Any) -> Edits:
+        """Replaces the outcome, even an exception. Before the original has run, this stands in for it."""
+        values = {"_result": result, "_error": None, "_settled": True}
+        return [set_attribute(self, name, value) for name, value in values.items()]
+
+    def with_follow_up(self, plan: "Callable[[Call], Edits]") -> Edits:
+        """The rest of a repair that an inner hook begins. It is applied when this call's original returns."""
+        return [set_attribute(self, "_follow_ups", (*self._follow_ups, plan))]
+
+    def rerun(self, **changes: Any) -> Any:
+        """For a repair's plan: what the original gives for other arguments."""
+        args, kwargs = self._changed(changes)
         try:
-            binding.calls.add()
-            self._steps: Steps = binding.check(self)
-            step = next(self._steps, _DONE)
-            self._proceed = step if step is ATTEMPT else self._advance(step)
-        except GuardError:
-            self._close()
-            raise
+            return self._site.original(*args, **kwargs)
         except Exception as error:
-            self.args, self.kwargs = args, kwargs
-            self._close()
-            if not isinstance(error, _ArgumentMissing):
-                binding.stand_down(error)
-        if self._claim:
-            _overridden.add(self._claim)
-        return self
+            raise OriginalFailed from error
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if self._claim:
-            _overridden.discard(self._claim)
-        if error is None:
-            if self._proceed is not _DONE:
-                self._resume(None)
-            return False
-        if not isinstance(error, Exception) or isinstance(error, GuardError):
-            self._close()
-            return False
-        if self._proceed is ATTEMPT and self._resume(error) is None:
-            return True
-        self._close()
-        notes.annotate(error, self._site.binding.target.attribute, self._site.parameters, self.args, self.kwargs)
-        return False
+    def _changed(self, changes: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = list(self._args), dict(self._kwargs)
+        for name, value in changes.items():
+            position, _ = self._site.parameters[name]
+            if position < len(args):
+                args[position] = value
+            else:
+                kwargs[name] = value
+        return tuple(args), kwargs
 
-    def _resume(self, error: Exception | None) -> Exception | None:
-        """Run the rest of the guard. Returns the original's exception if it still stands."""
-        result, self.error = self.result, error
-        try:
-            step = next(self._steps, _DONE)
-            if step is not _DONE:
-                self._advance(step)
-            return self.error
-        except GuardError:
-            self._close()
-            raise
-        except Exception as bug:
-            self.result = result
-            self._close()
-            if not isinstance(bug, _ArgumentMissing):
-                self._site.binding.stand_down(bug)
-            return error
-        finally:
-            self.error = None  # the traceback leads back to this object, and holds the batch
+    def _crashed_frames(self) -> list[FrameType]:
+        return [frame for frame, _ in traceback.walk_tb(self._error.__traceback__ if self._error else None)]
 
-    def _advance(self, step: Any) -> Any:
-        """Judge faults from this step on. Returns RUN or ATTEMPT, or _DONE once the guard has ended."""
-        while step is not RUN and step is not ATTEMPT and step is not _DONE:
-            repaired = step is not None and policy.judge(step, self._site.binding.place)
-            try:
-                step = self._steps.send(repaired)
-            except StopIteration:
-                return _DONE
-        return step
 
-    def _close(self) -> None:
-        """Leave the guard's `with` and `finally` blocks now, not at garbage collection."""
-        try:
-            if hasattr(self, "_steps"):
-                self._steps.close()
-        except Exception as error:
-            self._site.binding.stand_down(error)
+def _code_in(code: CodeType) -> list[CodeType]:
+    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _code_in(each))]

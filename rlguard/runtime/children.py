@@ -3,10 +3,9 @@
 import os
 import site
 
-import rlguard
 from rlguard.runtime.settings import VARIABLES, Settings
 
-SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(rlguard.__file__)), "site")
+SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "site")
 
 _replaced: dict[str, str | None] = {}
 _exported: dict[str, str | None] = {}

@@ -1,76 +1,103 @@
 """How a guard is declared.
 
-A guard is a generator function that receives the Call. It yields faults (or None for "nothing wrong"),
-and once RUN or ATTEMPT at the point where the original is to run.
+A guard has one or more hooks. A hook is a generator function that receives the Call. It yields what it finds (or None),
+and once RUN or ATTEMPT at the point where the original is to run. An adapter is a guard that yields events.
 """
 
 import enum
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+from rlguard.events import Event
 from rlguard.rules.base import Fault, Rule
-
-if TYPE_CHECKING:
-    from rlguard.runtime.call import Call
+from rlguard.rules.repairs import Repair
+from rlguard.runtime.call import Call
+from rlguard.runtime.checks import Remedies
+from rlguard.runtime.targets import Target
 
 
 class Proceed(enum.Enum):
-    RUN = "the guard continues only if the original returns"
-    ATTEMPT = "the guard continues even if it raises, with call.error set"
+    RUN = "the hook continues only if the original returns"
+    ATTEMPT = "the hook continues even if it raises, with call.error set"
+    NOT_OURS = "as the first step: the call is not this framework's, so the hook ends and nothing counts as watched"
 
 
-RUN, ATTEMPT = Proceed.RUN, Proceed.ATTEMPT
-
-Steps: TypeAlias = Generator[Fault | Proceed | None, bool, None]
-"""Yielding a fault evaluates to whether its repair was applied."""
-
-
-@dataclass(frozen=True)
-class Target:
-    path: str
-    """module:function or module:Class.method"""
-    since: str | None = "0"
-    """From this release on, a missing target is a warning. None: only some releases have it.
-
-    It never decides whether to attach.
-    """
-    framework: str = ""
-    """The package that the guard serves, where the target lives in another."""
-
-    @property
-    def module(self) -> str:
-        return self.path.partition(":")[0]
-
-    @property
-    def attribute(self) -> str:
-        return self.path.partition(":")[2]
-
-    @property
-    def package(self) -> str:
-        return self.framework or self.module.partition(".")[0]
+RUN, ATTEMPT, NOT_OURS = Proceed
 
 
 @dataclass(frozen=True)
-class Guard:
-    check: "Callable[[Call], Steps]"
+class Emit:
+    event: Event
+    remedies: Remedies = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Unwatched:
+    """A trainer is running, and rlguard cannot see all that it should of it."""
+
+    trainer: type
+    reason: str
+
+
+Steps: TypeAlias = Generator[Fault | Emit | Unwatched | Repair | Proceed | None, bool, None]
+"""Yielding a fault or an event evaluates to whether a repair was applied.
+
+Only a guard that has no rules may yield a bare Repair. That is how the settings reach other processes.
+"""
+
+Body = Callable[[Call], Steps]
+
+
+@dataclass(eq=False)
+class Hook:
+    body: Body
     targets: tuple[Target, ...]
-    rules: tuple[Rule, ...]
-    reads: tuple[str, ...]
+    rules: Sequence[Rule] = ()
+    emits: Sequence[type[Event]] = ()
+    reads: Sequence[str] = ()
     """The parameters that the target must have."""
-    subclasses: bool
+    local_names: Sequence[str] = ()
+    """The local variables that it must have, because they are read from its frame."""
+    subclasses: bool = False
     """Run around a subclass's override of the method instead, where there is one."""
+    inner: bool = False
+    """Run only within a call at another of the guard's hooks."""
+    run_of: Callable[[Call], object] = lambda call: None
+    """The trainer or dataset whose run this call belongs to. An inner hook belongs to that of its outer call."""
+    users_code: Callable[[Call], str] = lambda call: ""
+    """The user's own code that comes after this call. Asked only if there is a fault, and no crash."""
 
-    @property
-    def name(self) -> str:
-        return f"{self.check.__module__.removeprefix('rlguard.guards.')}.{self.check.__name__}"
+    def __post_init__(self) -> None:
+        self.name = f"{self.body.__module__.removeprefix('rlguard.frameworks.')}.{self.body.__name__}"
 
 
-def guard(
-    *targets: str | Target, rules: Sequence[Rule], reads: Sequence[str] = (), subclasses: bool = False
-) -> "Callable[[Callable[[Call], Steps]], Guard]":
-    def declare(check: "Callable[[Call], Steps]") -> Guard:
-        resolved = tuple(Target(target) if isinstance(target, str) else target for target in targets)
-        return Guard(check, resolved, tuple(rules), tuple(reads), subclasses)
+class Guard:
+    """Its hooks share their memory, and are switched off or stand down together."""
+
+    def __init__(self) -> None:
+        self.hooks: list[Hook] = []
+
+    def also(self, *targets: str | Target, **options: Any) -> Callable[[Body], Body]:
+        """Adds a hook. The options are the fields of Hook."""
+
+        def declare(body: Body) -> Body:
+            resolved = tuple(Target(target) if isinstance(target, str) else target for target in targets)
+            self.hooks.append(Hook(body, resolved, **options))
+            return body
+
+        return declare
+
+
+def guard(*targets: str | Target, **options: Any) -> Callable[[Body], Guard]:
+    def declare(body: Body) -> Guard:
+        declared = Guard()
+        declared.also(*targets, **options)(body)
+        return declared
 
     return declare
+
+
+def instance(call: Call) -> object:
+    """For `run_of`."""
+    return call.instance

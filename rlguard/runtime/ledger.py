@@ -11,7 +11,9 @@ from rlguard.runtime import record
 
 LIMIT = 200
 """Past this many, new findings are told apart by rule, place and action alone."""
-ROWS_KEPT = 20
+
+Describe = Callable[[], tuple[str, dict[str, Any]]]
+"""Gives the message and the details, which a repeat does not need."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,19 +46,19 @@ class _Entry:
 _entries: dict[tuple[str, str, str, bool, str], _Entry] = {}
 
 
-def enter(fault: Fault, place: str, action: str, message: Callable[[], str], routine: bool) -> bool:
-    """Count the fault. True the first time."""
+def enter(fault: Fault, place: str, action: str, routine: bool, describe: Describe) -> tuple[str, bool]:
+    """Count the fault. Returns its id, and whether it is new."""
     key = (fault.rule.name, place, action, routine, fault.identity)
     if key not in _entries and len(_entries) >= LIMIT:
         key = (*key[:-1], "overflow")
     new = key not in _entries
     if new:
-        finding = Finding(fault.rule.name, action, message(), _details(fault), 0)
+        message, details = describe()
         # The same in every process, so that a report can merge the ranks.
         identity = hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
-        _entries.setdefault(key, _Entry(identity, finding, routine))
+        _entries.setdefault(key, _Entry(identity, Finding(fault.rule.name, action, message, details, 0), routine))
     _entries[key].tally.add()
-    return new
+    return _entries[key].identity, new
 
 
 def findings() -> list[Finding]:
@@ -67,15 +69,6 @@ def clear() -> None:
     for entry in list(_entries.values()):
         entry.tally.restart()
     _entries.clear()
-
-
-def _details(fault: Fault) -> dict[str, Any]:
-    details = dict(fault.details)
-    if fault.rows:
-        details.update(affected=len(fault.rows), rows=list(fault.rows[:ROWS_KEPT]))
-    if fault.dataset_size is not None:
-        details.update(dataset_size=fault.dataset_size)
-    return details
 
 
 if hasattr(os, "register_at_fork"):

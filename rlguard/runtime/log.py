@@ -47,7 +47,7 @@ def printable(line: str) -> str:
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
-def describe_bug(error: Exception) -> str:
+def describe_bug(error: BaseException) -> str:
     """Type and place only, because an exception's text may quote training data."""
     if isinstance(error, ImportError) and error.name:
         return f"cannot import {error.name}"

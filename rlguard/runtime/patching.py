@@ -4,42 +4,50 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from types import FunctionType, ModuleType
+from typing import Any
 
-from rlguard.runtime.call import Call, Site
+from rlguard.runtime import layers, settings
+from rlguard.runtime.binding import Binding
+from rlguard.runtime.call import Site
+from rlguard.runtime.driver import Driver
 
-if TYPE_CHECKING:
-    from rlguard.runtime.binding import Binding
-
-# functools.wraps copies attributes, so this one also shows through other people's wrappers.
-_GUARDS = "_rlguard_guards"
+_HOOK = "_rlguard_hook"
 
 
 class TargetMissing(Exception):
     pass
 
 
-def patch(module: ModuleType, binding: "Binding") -> bool:
-    """False if this guard is already on the function."""
-    class_name, _, name = binding.target.attribute.rpartition(".")
-    owner = vars(module).get(class_name) if class_name else module
+def owner_in(module: ModuleType, binding: Binding) -> type | ModuleType:
+    name = binding.target.class_name
+    owner = vars(module).get(name) if name else module
     if not isinstance(owner, (type, ModuleType)):
-        raise TargetMissing(f"{module.__name__} has no class {class_name}")
+        raise TargetMissing(f"{module.__name__} has no class {name}")
+    return owner
+
+
+def patch(owner: type | ModuleType, binding: Binding) -> bool:
+    """False if this hook is already on the function."""
+    name, hook = binding.target.function_name, binding.hook
     found = inspect.getattr_static(owner, name, None)
     function = getattr(found, "__func__", found)
     if not callable(function):
         raise TargetMissing(f"{owner.__name__} has no function {name}")
-    if binding.guard.name in getattr(function, _GUARDS, ()):
+    if _has_hook(function, binding):
         return False
-    if lacking := [each for each in binding.guard.reads if each not in inspect.signature(function).parameters]:
-        raise TargetMissing(f"{binding.target.attribute} has no parameter {', '.join(lacking)}")
+    label = f"{owner.__name__}.{name}" if isinstance(owner, type) else name
+    if lacking := [each for each in hook.reads if each not in inspect.signature(function).parameters]:
+        raise TargetMissing(f"{label} has no parameter {', '.join(lacking)}")
+    code = getattr(layers.of(function)[-1], "__code__", None)
+    if lacking := [each for each in hook.local_names if not code or each not in code.co_varnames + code.co_cellvars]:
+        raise TargetMissing(f"{label} has no local variable {', '.join(lacking)}")
 
-    wrapper = _wrap(owner, name, binding)
+    wrapper = _wrap(owner, binding)
     if isinstance(owner, ModuleType):
         _rebind(found, wrapper)
-    elif binding.guard.subclasses:
-        _wrap_overrides(owner, name, binding)
+    elif hook.subclasses:
+        for_each_subclass(owner, functools.partial(_wrap_override, binding))
     return True
 
 
@@ -50,36 +58,70 @@ def replace(owner: Any, name: str, factory: Any) -> Any:
     return wrapt.wrap_object(owner, name, factory)
 
 
-def _wrap(owner: Any, name: str, binding: "Binding") -> Any:
+def for_each_subclass(base: Any, visit: Callable[[type], None]) -> None:
+    """Those that exist, parents first, and those that are defined later."""
+    own_hook = vars(base).get("__init_subclass__")
+
+    def __init_subclass__(cls: Any, /, **kwargs: Any) -> None:
+        (own_hook.__get__(None, cls) if own_hook else super(base, cls).__init_subclass__)(**kwargs)
+        visit(cls)
+
+    base.__init_subclass__ = classmethod(__init_subclass__)
+    for cls in subclasses_of(base):
+        visit(cls)
+
+
+def subclasses_of(base: type) -> list[type]:
+    children: list[type] = type.__subclasses__(base)
+    return [each for child in children for each in (child, *subclasses_of(child))]
+
+
+def _has_hook(function: Any, binding: Binding) -> bool:
+    return any(layers.is_ours(layer) and vars(layer)[_HOOK] == binding.hook.name for layer in layers.of(function))
+
+
+def _wrap_override(binding: Binding, cls: type) -> None:
+    try:
+        override = vars(cls).get(binding.target.function_name)
+        # Anything else, such as a partialmethod, would no longer bind once it is wrapped.
+        if type(override) is FunctionType and not _has_hook(override, binding):
+            _wrap(cls, binding)
+    except Exception as error:
+        binding.stand_down(error)
+
+
+def _wrap(owner: Any, binding: Binding) -> Any:
     def factory(found: Any) -> Any:
         if isinstance(found, (staticmethod, classmethod)):
             return type(found)(_wrapper(found.__func__, binding))
         return _wrapper(found, binding)
 
-    return replace(owner, name, factory)
+    return replace(owner, binding.target.function_name, factory)
 
 
-def _wrapper(original: Callable[..., Any], binding: "Binding") -> Callable[..., Any]:
+def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., Any]:
     """A plain function: wrapt's proxies cannot be pickled, and torch.compile looks straight through them."""
-    site = Site(binding, original)
+    site = Site(binding.target, original)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not binding.on:
+        active = settings.active
+        if active is None or (active is not binding.unit.on_under and not binding.unit.is_on()):
             return original(*args, **kwargs)
-        with Call(site, args, kwargs) as call:
-            call.result = original(*call.args, **call.kwargs)
-        return call.result
+        with Driver(binding, site, args, kwargs) as call:
+            if not call._settled:
+                call._result = original(*call._args, **call._kwargs)
+        return call._result
 
     async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-        if not binding.on:
+        if not binding.unit.is_on():
             return await original(*args, **kwargs)
-        with Call(site, args, kwargs) as call:
-            call.result = await original(*call.args, **call.kwargs)
-        return call.result
+        with Driver(binding, site, args, kwargs) as call:
+            if not call._settled:
+                call._result = await original(*call._args, **call._kwargs)
+        return call._result
 
     wrapper = functools.wraps(original)(guarded_async if inspect.iscoroutinefunction(original) else guarded)
-    names = (*getattr(original, _GUARDS, ()), binding.guard.name)
-    vars(wrapper).update({"__signature__": inspect.signature(original), _GUARDS: names})
+    vars(wrapper).update({"__signature__": inspect.signature(original), _HOOK: binding.hook.name})
     return wrapper
 
 
@@ -91,23 +133,3 @@ def _rebind(original: object, wrapper: object) -> None:
             namespace = ModuleType.__getattribute__(module, "__dict__")
             for name in [name for name, value in namespace.copy().items() if value is original]:
                 namespace[name] = wrapper
-
-
-def _wrap_overrides(base: Any, name: str, binding: "Binding") -> None:
-    def cover(cls: Any) -> None:
-        if name in vars(cls) and binding.guard.name not in getattr(vars(cls)[name], _GUARDS, ()):
-            _wrap(cls, name, binding)
-        for subclass in cls.__subclasses__():
-            cover(subclass)
-
-    own_hook = vars(base).get("__init_subclass__")
-
-    def __init_subclass__(cls: Any, /, **kwargs: Any) -> None:
-        (own_hook.__get__(None, cls) if own_hook else super(base, cls).__init_subclass__)(**kwargs)
-        try:
-            cover(cls)
-        except Exception as error:
-            binding.stand_down(error)
-
-    cover(base)
-    base.__init_subclass__ = classmethod(__init_subclass__)

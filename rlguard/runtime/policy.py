@@ -1,57 +1,70 @@
 """Decides what happens to a fault, and does it."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
+import sys
+import traceback
 from collections.abc import Iterator
 
-from rlguard.rules.base import Fault, Rule
-from rlguard.runtime import agent, ledger, log
+from rlguard.events import Event
+from rlguard.rules.base import Fault
+from rlguard.rules.repairs import Repair
+from rlguard.runtime import ledger, log, repairing, settings, wording
 from rlguard.runtime.errors import GuardError
-from rlguard.runtime.settings import Settings
+from rlguard.runtime.host import Host
+from rlguard.runtime.runs import Run
+
+_UNCHANGED = "none; nothing was changed"
 
 _collected: list[Fault] | None = None
 
 
-def is_on(rule: Rule) -> bool:
-    return agent.settings is not None and agent.settings.rules.get(rule.name) != "off"
+@dataclasses.dataclass
+class Scene:
+    """Where a fault was found."""
+
+    place: str
+    run: Run
+    host: Host
+    seconds: float = 0.0
+    """How long the guarded call has taken, which shows how far apart the ranks may be."""
+    event: Event | None = None
 
 
-def action_for(fault: Fault, settings: Settings) -> str:
+PATIENCE = 30.0
+"""Seconds, on top of twice its own time, for which a rank waits for the others before it drops rows."""
+
+
+def action_for(fault: Fault, active: settings.Settings) -> str:
     default = fault.default or fault.rule.default
-    if default == "fix" and fault.repair is None:
+    if fault.users_code or (default == "fix" and fault.repair is None):
         default = "warn"
-    chosen = settings.rules.get(fault.rule.name)
+    chosen = active.rules.get(fault.rule.name)
     if chosen == "fix":
         return "fix" if fault.repair else default
     if chosen:
         return chosen
-    if settings.mode == "warn":
+    if active.mode == "warn":
         return "warn"
-    if settings.mode == "strict" and default == "fix" and not fault.rule.lossless:
+    if active.mode == "strict" and default == "fix" and not fault.rule.lossless:
         return "raise"
     return default
 
 
-def judge(fault: Fault, place: str) -> bool:
+def judge(fault: Fault, scene: Scene) -> bool:
     """Repair, warn or raise. True if repaired."""
-    settings = agent.settings
-    action = action_for(fault, settings) if settings else "off"
-    if action == "off":
-        return False
-    outcome = "stopped the run" if action == "raise" else "none; nothing was changed"
-    if action == "fix" and fault.repair:
-        fault.repair.apply()
-        outcome = fault.repair.done
-    message = functools.partial(_message, fault, place, outcome)  # a repeat needs none
-    routine = fault.routine and action != "raise"
-    if _collected is not None:
-        _collected.append(fault)
-    elif ledger.enter(fault, place, action, message, routine):
-        log.emit(logging.DEBUG if routine else logging.ERROR if action == "raise" else logging.WARNING, message())
+    if fault.rows_are_gone:
+        scene.run.lost["framework"] += len(fault.rows)
+    action = action_for(fault, settings.active) if settings.active else "off"
     if action == "raise":
-        raise GuardError(message(), rule=fault.rule.name)
-    return action == "fix"
+        raise GuardError(_report(fault, scene, action, _effect_of_raising(scene))()[0], rule=fault.rule.name)
+    if action == "fix" and fault.repair:
+        return _repair(fault, fault.repair, scene)
+    if action != "off":
+        _report(fault, scene, "warn", _why_unchanged(fault))
+    return False
 
 
 @contextlib.contextmanager
@@ -66,13 +79,57 @@ def collecting() -> Iterator[list[Fault]]:
         _collected = None
 
 
-def _message(fault: Fault, place: str, outcome: str) -> str:
-    lines = {
-        "where": "; ".join(filter(None, [place, fault.where, fault.rows_text])),
-        "cause": fault.cause,
-        "action": outcome,
-        "fix": fault.fix,
-        "more": f"rlguard explain {fault.rule.name}",
-    }
-    body = [f"  {label + ':':<8}{text}" for label, text in lines.items()]
-    return "\n".join(log.printable(line) for line in [f"rlguard[{fault.rule.name}]: {fault.what}", *body])
+def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
+    outcome = "none; the repair failed, and nothing was changed"
+    repaired = False
+    try:
+        with contextlib.suppress(repairing.OriginalFailed):
+            edits = repair.plan()
+            if repair.drops_rows and not _ranks_agree(fault, scene):
+                outcome = "none; not every rank confirmed these same rows, so no rank drops any"
+            else:
+                repairing.apply(edits)
+                repaired, outcome = True, repair.done
+                scene.run.lost["rlguard"] += len(fault.rows) * repair.drops_rows
+    finally:
+        _report(fault, scene, "fix" if repaired else "warn", outcome)
+    return repaired
+
+
+def _ranks_agree(fault: Fault, scene: Scene) -> bool:
+    question = f"{fault.rule.name} {fault.dataset_size} {list(fault.rows)}"
+    return scene.host.peers.agree(question, PATIENCE + 2 * scene.seconds)
+
+
+def _why_unchanged(fault: Fault) -> str:
+    if not fault.users_code:
+        return _UNCHANGED
+    on_request = f"; RLGUARD_RULES={fault.rule.name}=fix repairs it all the same" * bool(fault.repair)
+    return f"none, as your own {fault.users_code} comes after this check{on_request}"
+
+
+def _effect_of_raising(scene: Scene) -> str:
+    catcher = scene.host.swallowed_by(frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return f"raised an error that is swallowed by {catcher}, so the run goes on" if catcher else "stopped the run"
+
+
+def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Describe:
+    describe = functools.cache(functools.partial(wording.describe, fault, scene.place, scene.event, outcome))
+    if _collected is not None:
+        _collected.append(fault)
+        return describe
+    routine = fault.routine and action != "raise"
+    identity, new = ledger.enter(fault, scene.place, action, routine, describe)
+    if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
+        scene.run.said.add(identity)
+        # Every rank sees a dataset's fault, and a rank that stops must say why.
+        aloud = action == "raise" or fault.dataset_size is None or scene.host.peers.speaks(identity)
+        level = logging.ERROR if action == "raise" else logging.WARNING
+        log.emit(level if aloud and not routine else logging.DEBUG, describe()[0])
+    return describe
+
+
+def _holds_first_row(fault: Fault, scene: Scene) -> bool:
+    """Of the ranks that get one event, this one speaks: only it knows that row's source."""
+    ranks = scene.event.ranks if scene.event else None
+    return not ranks or scene.host.peers.rank() in (None, ranks[fault.rows[0] if fault.rows else 0])

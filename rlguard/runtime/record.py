@@ -12,8 +12,8 @@ import sys
 from collections.abc import Callable
 from datetime import datetime, timezone
 
-import rlguard
-from rlguard.runtime import agent
+from rlguard._version import __version__
+from rlguard.runtime import log, settings
 
 FORMAT = 1
 
@@ -79,7 +79,7 @@ def settle() -> None:
 
 
 def _folder() -> str | None:
-    folder = agent.settings.log_dir if agent.settings else None
+    folder = settings.active.log_dir if settings.active else None
     return None if folder in _unwritable else folder
 
 
@@ -95,14 +95,8 @@ def _open() -> str | None:
 
 
 def _write_start() -> None:
-    if settings := agent.settings:
-        write(
-            "start",
-            rlguard=rlguard.__version__,
-            python=sys.version.split()[0],
-            mode=settings.mode,
-            rules=settings.rules,
-        )
+    if active := settings.active:
+        write("start", rlguard=__version__, python=sys.version.split()[0], mode=active.mode, rules=active.rules)
 
 
 def _append(path: str, event: str, fields: dict[str, object]) -> None:
@@ -124,7 +118,5 @@ def _append(path: str, event: str, fields: dict[str, object]) -> None:
             if file.write(line) < len(line):
                 raise OSError("the disk is full")
     except (OSError, ValueError) as error:
-        from rlguard.runtime import log
-
         _unwritable.add(folder)
         log.notice(f"cannot write the record in {folder} ({error}); the guards stay on, without a record")

@@ -27,11 +27,18 @@ class Settings:
         self.rules = rules
         self.log_dir = log_dir
 
+    def is_on(self, rule: str) -> bool:
+        return self.rules.get(rule) != "off"
+
     def variables(self) -> dict[str, str]:
         """The variables that give another process these settings."""
         rules = ",".join(f"{name}={action}" for name, action in sorted(self.rules.items()))
         values = {MODE: self.mode, RULES: rules, LOG_DIR: self.log_dir}
         return {name: value for name, value in values.items() if value}
+
+
+active: Settings | None = None
+"""What this process runs with. None while rlguard is off."""
 
 
 def switched_off(variables: "Mapping[str, str]") -> bool:
@@ -67,11 +74,7 @@ def resolve(
     except ValueError as error:
         _complain(RULES, error, mode or (ambient_mode := "warn"))
     folder = variables.get(LOG_DIR) if log_dir is None else log_dir
-    return Settings(
-        mode or ambient_mode,
-        ambient_rules | (rules or {}),
-        os.path.abspath(os.path.expanduser(folder)) if folder else None,
-    )
+    return Settings(mode or ambient_mode, ambient_rules | (rules or {}), _absolute(folder) if folder else None)
 
 
 def choose(kind: str, given: object, choices: "Collection[str]") -> str:
@@ -112,8 +115,19 @@ def _parse_rules(given: object) -> dict[str, str]:
     }
 
 
+def _absolute(folder: str) -> str | None:
+    try:
+        return os.path.abspath(os.path.expanduser(folder))
+    except OSError:
+        _say(f"rlguard: no record is kept: the working directory is gone, and {folder!r} is relative to it")
+        return None
+
+
 def _complain(variable: str, error: ValueError, mode: str) -> None:
-    line = f"rlguard: ignoring {variable}: {error} Running in {mode} mode."
+    _say(f"rlguard: ignoring {variable}: {error} Running in {mode} mode.")
+
+
+def _say(line: str) -> None:
     if line not in _complaints:
         _complaints.add(line)
         print(line, file=sys.stderr)

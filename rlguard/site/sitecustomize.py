@@ -29,7 +29,8 @@ def _activate() -> None:
 def _run_next_sitecustomize() -> None:
     from importlib.machinery import PathFinder
 
-    folders = [os.path.realpath(entry) for entry in sys.path]
+    # realpath raises for a relative entry once the working directory is gone.
+    folders = [os.path.realpath(entry) for entry in sys.path if os.path.isabs(entry)]
     # Only later folders: an earlier sitecustomize may be the one that is running this file.
     later = folders[folders.index(_HERE) :] if _HERE in folders else folders
     spec = PathFinder.find_spec("sitecustomize", [folder for folder in later if folder != _HERE])

@@ -1,0 +1,16 @@
+"""Tensors of advantages, for the adapters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def furthest_from_zero(advantages: Any, mask: Any) -> list[float]:
+    """One value for each row. A NaN shows even where it is masked, since it would reach the loss from there too."""
+    counted = advantages * mask
+    return list(counted.gather(1, counted.abs().argmax(dim=1, keepdim=True)).flatten().tolist())
+
+
+def zeroed(tensor: Any, rows: Sequence[int]) -> Any:
+    copy = tensor.clone()
+    copy[list(rows)] = 0
+    return copy

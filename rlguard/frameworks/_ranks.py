@@ -1,0 +1,65 @@
+"""The other ranks of a torch.distributed job.
+
+They are reached through the job's key-value store. A collective would hang if one rank's guard had failed, or had
+nothing to say. This way a healthy run asks nothing, and every wait has an end.
+"""
+
+import hashlib
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from rlguard.runtime.host import Peers
+
+_RANK_0_FIRST = 5.0
+"""Seconds for which the others leave the word to rank 0, as launchers may show only its output."""
+
+
+class TorchPeers(Peers):
+    def __init__(self) -> None:
+        self._asked: Counter[str] = Counter()
+
+    def rank(self) -> int | None:
+        job = _job()
+        return job.get_rank() if job else None
+
+    def speaks(self, about: str) -> bool:
+        if (job := _job()) is None:
+            return True
+        try:
+            store, key = job.distributed_c10d._get_default_store(), self._key(f"said {about}")
+            if job.get_rank():
+                _wait(lambda: store.add(key, 0) > 0, _RANK_0_FIRST)
+            return bool(store.add(key, 1) == 1)
+        except Exception:  # twice is better than never
+            return True
+
+    def agree(self, on: str, patience: float) -> bool:
+        if (job := _job()) is None:
+            return os.environ.get("WORLD_SIZE", "1") == "1"  # or there are ranks that cannot be asked yet
+        store, key = job.distributed_c10d._get_default_store(), self._key(on)
+        store.add(key, 1)
+        everyone = _wait(lambda: store.add(key, 0) >= job.get_world_size(), patience)
+        # The first verdict stands, so a rank that comes too late cannot decide otherwise.
+        return bool(store.compare_set(f"{key}/verdict", "", "yes" if everyone else "no") == b"yes")
+
+    def _key(self, question: str) -> str:
+        digest = hashlib.sha256(question.encode()).hexdigest()
+        self._asked[digest] += 1
+        # torchrun keeps its store when it restarts the workers.
+        return f"rlguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{digest}/{self._asked[digest]}"
+
+
+def _job() -> Any:
+    job = sys.modules.get("torch.distributed")
+    return job if job and job.is_available() and job.is_initialized() and job.get_world_size() > 1 else None
+
+
+def _wait(done: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (finished := done()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return finished

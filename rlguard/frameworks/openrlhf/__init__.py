@@ -1,0 +1,6 @@
+"""Guards for OpenRLHF."""
+
+from rlguard.frameworks._ranks import TorchPeers
+from rlguard.runtime.host import Host
+
+HOST = Host(peers=TorchPeers())

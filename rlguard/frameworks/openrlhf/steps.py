@@ -1,0 +1,86 @@
+"""Runs that would take no step."""
+
+from collections.abc import Sized
+from typing import Any
+
+from rlguard.frameworks.openrlhf._flags import flag, value
+from rlguard.rules import empty_dataset, zero_steps
+from rlguard.rules.base import Fault
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Steps, guard, instance
+from rlguard.runtime.targets import Target
+
+RULES = [empty_dataset.RULE, zero_steps.RULE]
+_STRATEGY = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy"
+
+
+@guard(
+    "openrlhf.trainer.rm_trainer:RewardModelTrainer.fit",
+    "openrlhf.trainer.dpo_trainer:DPOTrainer.fit",
+    "openrlhf.trainer.sft_trainer:SFTTrainer.fit",
+    Target("openrlhf.trainer.kto_trainer:KTOTrainer.fit", None),
+    Target("openrlhf.trainer.kd_trainer:KDTrainer.fit", None),
+    Target("openrlhf.trainer.prm_trainer:ProcessRewardModelTrainer.fit", None),
+    rules=RULES,
+    reads=["args", "consumed_samples", "num_update_steps_per_epoch"],
+    run_of=instance,
+)
+def fit(call: Call) -> Steps:
+    trainer = call.instance
+    loader = getattr(trainer, "train_dataloader", None)
+    # SFT carries an unfinished step over into the next epoch.
+    starved = isinstance(loader, Sized) and len(loader) * trainer.epochs < trainer.strategy.accumulated_gradient
+    if call["num_update_steps_per_epoch"] == 0 or (starved and trainer.epochs):
+        batch_size = value(call["args"], "train.batch_size")
+        yield _too_few(call, getattr(loader, "dataset", None), batch_size, flag("train.batch_size"))
+    elif call["consumed_samples"] and call["num_update_steps_per_epoch"]:
+        yield _resumed_past_the_end(call, getattr(loader, "dataset", None))
+
+
+@guard(f"{_STRATEGY}.setup_dataloader", rules=RULES, reads=["replay_buffer", "batch_size", "shuffle"])
+def training_loader(call: Call) -> Steps:
+    """Only training sets are shuffled. This is earlier than `fit`, and also serves PPO's prompts."""
+    dataset = call["replay_buffer"]
+    if not call["shuffle"] or not hasattr(dataset, "__len__"):
+        return
+    if not len(dataset):
+        yield _too_few(call, dataset, 1, "")
+        return
+    yield RUN
+    if not len(call.result) and type(dataset).__name__ == "PromptDataset":
+        yield _too_few(call, dataset, call["batch_size"], "--rollout_batch_size or --vllm_generate_batch_size")
+
+
+@guard(f"{_STRATEGY}.setup_distributed", rules=[zero_steps.RULE])
+def gradient_accumulation(call: Call) -> Steps:
+    yield RUN
+    strategy = call.instance
+    trains = value(strategy.args, "train.batch_size") is not None
+    if trains and strategy.accumulated_gradient == 0 and not getattr(strategy, "use_dynamic_batch", False):
+        ranks = strategy.world_size // strategy.ring_attn_size // getattr(strategy, "ds_tensor_parallel_size", 1)
+        settings = flag("train.batch_size"), flag("train.micro_batch_size")
+        yield zero_steps.below_micro_batch(strategy.train_batch_size, strategy.micro_train_batch_size, ranks, settings)
+
+
+def _resumed_past_the_end(call: Call, dataset: Any) -> Fault | None:
+    dropped = call.rows_lost(dataset)["rlguard"]
+    if not dropped:
+        return None
+    epochs, batch_size = call.instance.epochs, value(call["args"], "train.batch_size")
+    step, last_step = call["consumed_samples"] // batch_size, call["num_update_steps_per_epoch"] * epochs
+    if not last_step <= step < (len(dataset) + dropped) // batch_size * epochs:
+        return None
+    return zero_steps.resumed_past_the_end(step, last_step, dropped, certain=step > last_step)
+
+
+def _too_few(call: Call, dataset: Any, needed: int, setting: str) -> Fault:
+    lost = call.rows_lost(dataset)
+    texts = {"framework": "OpenRLHF dropped {} rows", "rlguard": "rlguard dropped {} identical pairs"}
+    history = " and ".join(text.format(lost[who]) for who, text in texts.items() if lost[who])
+    if dataset is not None and not len(dataset):
+        fix = f"raise {flag('data.max_len')}, or see the findings above" if history else "check the data path"
+        return empty_dataset.found("training set", cause=history or "it was given empty, or emptied", fix=fix)
+    few = dataset is not None and zero_steps.check_rows(len(dataset), needed, setting, history)
+    return few or zero_steps.took_none(
+        "the data does not fill one batch on every rank", f"lower {setting}, or add data"
+    )

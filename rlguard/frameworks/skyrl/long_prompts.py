@@ -1,0 +1,39 @@
+"""Prompts that passed the length filter, and that the environment then makes too long."""
+
+from rlguard.frameworks.skyrl import _prompts
+from rlguard.frameworks.skyrl._layout import AGENT_LOOP, both
+from rlguard.rules import malformed_row
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, RUN, Steps, guard, instance
+
+
+@guard(
+    *AGENT_LOOP,
+    rules=[malformed_row.RULE],
+    reads=["prompt", "max_input_length", "trajectory_id"],
+    local_names=["initial_prompt_length"],
+    run_of=instance,
+)
+def agent_loop(call: Call) -> Steps:
+    yield ATTEMPT
+    limit = call["max_input_length"]
+    tokens = call.crash_locals().get("initial_prompt_length", 0) if call.error is not None else None
+    # A step-wise loop does not crash. It returns no step, and the prompt is missing from the batch.
+    if (tokens or 0) > limit or getattr(call.result, "step_outputs", None) == []:
+        row, where = _find(call)
+        yield malformed_row.prompt_too_long(row, where, tokens, "generator.max_input_length", limit)
+
+
+@agent_loop.also(*both("trainer:RayPPOTrainer.train"), subclasses=True)
+def train(call: Call) -> Steps:
+    """As the outer call, it gives the datasets, which the generator does not know."""
+    yield RUN
+
+
+def _find(call: Call) -> tuple[int | None, str]:
+    uid = str(getattr(call["trajectory_id"], "instance_id", ""))
+    for label, name in (("training set", "train_dataset"), ("eval set", "eval_dataset")) if call.outer else ():
+        dataset = getattr(call.outer and call.outer.instance, name, None)
+        if _prompts.holds(dataset, uid, call["prompt"]) and (rows := _prompts.source_rows(dataset, [uid])):
+            return rows[0], label
+    return None, f"the prompt with the uid {uid[:40]}" if uid else ""

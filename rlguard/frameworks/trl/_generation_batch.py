@@ -1,0 +1,142 @@
+"""One generation batch of GRPO or RLOO, read from what TRL has computed. Its rows are those of all ranks."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from rlguard.frameworks import _advantages
+from rlguard.frameworks.trl import _origin, _scores
+from rlguard.rules.repairs import Edits, set_item
+
+GENERATE = "_generate_and_score_completions"
+_EPSILON = 1e-4
+"""What TRL adds to a standard deviation."""
+
+
+@dataclass
+class GenerationBatch:
+    trainer: Any
+    training: bool
+    frame: FrameType | None = None
+    """That of the method which makes the advantages. It keeps its variables after it has returned."""
+    by_function: Any = None
+    gathered_lengths: Any = None
+    announced: dict[str, Any] | None = None
+    """The fields of the early event, if there was one. They hold the rewards as they were before any repair."""
+
+    def variable(self, name: str) -> Any:
+        return self.frame.f_locals.get(name) if self.frame else None
+
+    def is_readable(self) -> bool:
+        shape: Sequence[int] = getattr(self.by_function, "shape", ())
+        return len(shape) == 2 and shape[1] == len(self.trainer.reward_weights) and shape[0] > 0
+
+    def fields(self) -> dict[str, Any]:
+        trainer, size = self.trainer, len(self.by_function)
+        group = trainer.num_generations
+        if not self.training:
+            group = getattr(trainer, "num_generations_eval", group)
+        ranks = trainer.accelerator.num_processes
+        return _scores.fields(trainer, self.by_function.tolist(), trainer.reward_weights.tolist()) | {
+            "step": trainer.state.global_step + self.training,
+            "groups": [row // group for row in range(size)],
+            "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
+            "lengths": self._lengths,
+            "ids": lambda: self._among_all_rows(self.variable("completion_ids_list")),
+            "source_rows": self._source_rows,
+            "names": self._names,
+            "scales_each_function": self._scales_each_function,
+            "kl_in_reward": hasattr(trainer, "normalize_advantages") and bool(trainer.beta),
+        }
+
+    @property
+    def scales_over_the_batch(self) -> bool:
+        """One group's rewards then move every other group's advantages."""
+        return (
+            self._scales_each_function
+            or getattr(self.trainer, "scale_rewards", None) == "batch"
+            or getattr(self.trainer, "normalize_advantages", False)
+        )
+
+    def all_masked(self) -> bool:
+        clipped = self.trainer._metrics["train"].get("completions/clipped_ratio")
+        return bool(self.trainer.mask_truncated_completions and clipped and clipped[-1] == 1)
+
+    def has_trls_advantages(self, result: Any) -> bool:
+        """Whether TRL's own code made them, and a subclass around it has passed them on as they were."""
+        everyones, local = self.variable("all_process_advantages"), self._local_advantages(result)
+        if everyones is None or local is None or not _origin.is_trls_frame(self.trainer, GENERATE, self.frame):
+            return False
+        made = everyones[self._local.start : self._local.stop]
+        return bool(made.shape == local.shape and ((made == local) | (made.isnan() & local.isnan())).all())
+
+    def advantages(self, result: Any, trls: bool) -> list[float | None] | None:
+        if trls:
+            return list(self.variable("all_process_advantages").tolist())
+        if (local := self._local_advantages(result)) is None:
+            return None
+        return self._among_all_rows(_advantages.furthest_from_zero(local.reshape(len(local), -1), 1))
+
+    def zero(self, result: Any, rows: Sequence[int]) -> Edits:
+        own = [row - self._local.start for row in rows if row in self._local]
+        return [set_item(result, "advantages", _advantages.zeroed(result["advantages"], own))]
+
+    def finish_leaving_out(self, result: Any, rows: Sequence[int]) -> Edits:
+        """Up to 1.0, TRL counts unscored rows as rewards of 0: in the batch's spread, and under RLOO's KL term."""
+        if self.variable("unscorable_mask") is not None:
+            return []
+        everyones = self.variable("all_process_advantages")
+        kept = sorted(set(range(len(everyones))) - set(rows))
+        if kept and self.scales_over_the_batch:
+            if getattr(self.trainer, "scale_rewards", None) == "batch" and not self._scales_each_function:
+                rewards = self.variable("rewards")
+                everyones = everyones * (rewards.std() + _EPSILON) / (rewards[kept].std() + _EPSILON)
+            else:
+                everyones = (everyones - everyones[kept].mean()) / (everyones[kept].std() + _EPSILON)
+        local = _advantages.zeroed(everyones, rows)[self._local.start : self._local.stop]
+        return [set_item(result, "advantages", local)]
+
+    @property
+    def _scales_each_function(self) -> bool:
+        return getattr(self.trainer, "multi_objective_aggregation", "") == "normalize_then_sum"
+
+    @functools.cached_property
+    def _local(self) -> range:
+        accelerator = self.trainer.accelerator
+        size = len(self.by_function) // accelerator.num_processes
+        return range(accelerator.process_index * size, (accelerator.process_index + 1) * size)
+
+    def _local_advantages(self, result: Any) -> Any:
+        local = result.get("advantages") if isinstance(result, Mapping) else None
+        return local if getattr(local, "shape", ())[:1] == (len(self._local),) and hasattr(local, "isnan") else None
+
+    def _among_all_rows(self, local: Sequence[Any] | None) -> list[Any] | None:
+        if local is None or len(local) != len(self._local):
+            return None
+        return [None] * self._local.start + list(local) + [None] * (len(self.by_function) - self._local.stop)
+
+    def _lengths(self) -> list[int | None]:
+        gathered = self.gathered_lengths
+        if gathered is None:
+            gathered = self.variable("agg_completion_lengths")
+        if gathered is not None:
+            return list(gathered.tolist())
+        local = self._among_all_rows([len(ids) for ids in self.variable("completion_ids_list") or ()])
+        return local or [None] * len(self.by_function)
+
+    def _source_rows(self) -> list[int | None] | None:
+        inputs = self.variable("inputs")
+        if not self.training or not isinstance(inputs, list):
+            return None
+        prompts = [row.get("prompt") if isinstance(row, Mapping) else None for row in inputs]
+        return self._among_all_rows(_scores.source_rows(self.trainer.train_dataset, prompts))
+
+    def _names(self) -> dict[str, str]:
+        names = {"max_length": "max_completion_length", "mask_truncated": "mask_truncated_completions"}
+        if getattr(self.trainer, "normalize_advantages", False):
+            names["no_scaling"] = "normalize_advantages=False"
+        elif getattr(self.trainer, "scale_rewards", "none") not in ("none", False) and not self._scales_each_function:
+            names["no_scaling"] = "scale_rewards=False"
+        return names

@@ -1,0 +1,49 @@
+"""Turns TRL's rewards, by row and function, into the fields of a Rollouts event."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from rlguard.frameworks import _tables
+
+
+def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> dict[str, Any]:
+    """`scorer` is the trainer, or AsyncGRPO's rollout loop."""
+    unscored = [bool(row) and all(map(math.isnan, row)) for row in by_row]
+    # As in TRL's nansum, a weight of 0 makes an infinity count for nothing.
+    totals = [sum(part for part in map(operator.mul, row, weights) if not math.isnan(part)) for row in by_row]
+    if limits := getattr(scorer, "reward_clip_range", None):
+        totals = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in totals]
+    return {
+        "rewards": [math.nan if skipped else total for total, skipped in zip(totals, unscored, strict=True)],
+        "unscored": unscored,
+        "rewards_by_function": lambda: dict(zip(_names(scorer, weights), zip(*by_row, strict=True), strict=False)),
+        "reward_weights": lambda: dict(zip(_names(scorer, weights), weights, strict=True)),
+    }
+
+
+def unscored(by_function: Any, rows: Sequence[int]) -> Any:
+    """With None for every function, TRL gives a whole group no advantage."""
+    copy = by_function.clone()
+    copy[list(rows)] = math.nan
+    return copy
+
+
+def name(scorer: Any, column: int) -> str:
+    names = getattr(scorer, "reward_func_names", ())
+    return str(names[column]) if column < len(names) else f"number {column}"
+
+
+def source_rows(table: Any, prompts: Sequence[Any]) -> list[int | None]:
+    """The sampler does not say which rows it drew, so they are looked up. A prompt that two rows share has none."""
+    found: dict[str, list[int]] = {repr(prompt): [] for prompt in prompts}
+    if _tables.is_table(table) and "prompt" in table.column_names:
+        for row, prompt in enumerate(_tables.cells(table, "prompt")):
+            found.get(repr(prompt), []).append(row)
+    return [rows[0] if len(rows := found[repr(prompt)]) == 1 else None for prompt in prompts]
+
+
+def _names(scorer: Any, weights: Sequence[float]) -> list[str]:
+    names = [name(scorer, column) for column in range(len(weights))]
+    return [each if names.count(each) == 1 else f"{each} (number {column})" for column, each in enumerate(names)]

@@ -1,0 +1,88 @@
+"""The Rollouts of GRPO and RLOO."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from rlguard.events import EarlyRollouts, Rollouts
+from rlguard.frameworks import _callers
+from rlguard.frameworks.trl import _origin, _scores
+from rlguard.frameworks.trl._generation_batch import GENERATE, GenerationBatch
+from rlguard.frameworks.trl._targets import group_trainers
+from rlguard.rules.repairs import Edits, Remedy
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Emit, Steps, Unwatched, guard, instance
+from rlguard.runtime.targets import Target
+
+_LOSS = (*_origin.LOSS, "compute_liger_loss")
+
+
+@guard(
+    *group_trainers(GENERATE),
+    emits=[Rollouts, EarlyRollouts],
+    local_names=["inputs", "rewards", "rewards_per_func", "all_process_advantages", "completion_ids_list"],
+    subclasses=True,
+    run_of=instance,
+)
+def generation_batch(call: Call) -> Steps:
+    batch = call.notes["batch"] = GenerationBatch(call.instance, call.instance.model.training)
+    try:
+        yield RUN
+        yield from _announce(call, batch)
+    finally:
+        batch.frame = batch.announced = None  # they lead back to this call, and would keep its tensors alive
+
+
+@generation_batch.also(*group_trainers("_calculate_rewards"), emits=[EarlyRollouts], subclasses=True, inner=True)
+def rewards(call: Call) -> Steps:
+    """They are already gathered, so every rank makes the same repair."""
+    yield RUN
+    trainer, outer = call.instance, call.outer
+    assert outer is not None
+    batch: GenerationBatch = outer.notes["batch"]
+    batch.frame = next((frame for frame in call.callers() if frame.f_code.co_name == GENERATE), None)
+    batch.by_function = call.result
+    # Otherwise the user's code may yet change the rewards, or cope with them, so the outcome is awaited.
+    if not (call.has_last_word() and _origin.is_stock(trainer, GENERATE) and batch.is_readable()):
+        return
+
+    def leave_out(rows: Sequence[int]) -> Edits:
+        return [
+            *call.with_result(_scores.unscored(call.result, rows)),
+            *outer.with_follow_up(lambda finished: batch.finish_leaving_out(finished.result, rows)),
+        ]
+
+    batch.announced = batch.fields()
+    users_code = functools.partial(_origin.users_code, trainer, *_LOSS)
+    event = EarlyRollouts(**batch.announced, training=batch.training, baseline="group", users_code=users_code)
+    yield Emit(event, {Remedy.LEAVE_OUT: leave_out})
+
+
+@generation_batch.also(Target("accelerate.accelerator:Accelerator.gather", "0.19", framework="trl"), inner=True)
+def lengths(call: Call) -> Steps:
+    """TRL gathers them for its metrics. A collective of rlguard's own would hang if one rank's guard had failed."""
+    if call.instance.num_processes > 1 and call.outer and (frame := _callers.nearest(call)):
+        wanted = frame.f_locals.get("completion_lengths") is call["tensor"]
+        yield RUN
+        if wanted:
+            call.outer.notes["batch"].gathered_lengths = call.result
+
+
+def _announce(call: Call, batch: GenerationBatch) -> Steps:
+    trainer, result = call.instance, call.result
+    if not batch.announced and (final := batch.variable("rewards_per_func")) is not None:
+        batch.by_function = final
+    if not batch.is_readable():
+        yield Unwatched(type(trainer), f"its {GENERATE} makes rewards in a way that rlguard cannot read")
+        return
+    trls = bool(batch.announced and batch.frame) or batch.has_trls_advantages(result)
+    fields: dict[str, Any] = (batch.announced or batch.fields()) | {
+        "baseline": "group" if trls else "own",
+        "advantages": functools.partial(batch.advantages, result, trls),
+        "users_code": lambda: _origin.users_code(trainer, *_LOSS) if call.has_last_word() else GENERATE,
+    }
+    zero = {Remedy.ZERO: functools.partial(batch.zero, result)}
+    if not batch.announced:
+        yield Emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
+    if batch.training:
+        yield Emit(Rollouts(**fields, all_masked=trls and batch.all_masked()), zero)

@@ -1,0 +1,32 @@
+"""`pad`, which every collator and trainer goes through."""
+
+from rlguard.frameworks import _padding
+from rlguard.rules import dtype_mismatch, empty_batch, malformed_batch
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard
+
+
+@guard(
+    "trl.trainer.utils:pad",
+    rules=[empty_batch.RULE, malformed_batch.RULE, dtype_mismatch.RULE],
+    reads=["tensors", "padding_value"],
+)
+def pad(call: Call) -> Steps:
+    rows = call["tensors"]
+    listed = isinstance(rows, (list, tuple))
+    if listed and not _padding.one_dtype(rows):
+        if not rows:
+            yield _padding.no_rows(call)
+            return
+        yield from _padding.mixed_dtypes(call, "tensors", lambda rows: rows[0].dtype)
+    yield ATTEMPT
+    if call.error is None:
+        return
+    import torch
+
+    if torch.is_tensor(rows) and rows.ndim and not len(rows):
+        yield _padding.no_rows(call)
+    elif listed and (fault := malformed_batch.check_for_padding(rows, torch.is_tensor)):
+        yield fault
+    elif call["padding_value"] is None:
+        yield malformed_batch.no_pad_value("tokenizer.pad_token, or pass padding_value")

@@ -1,0 +1,82 @@
+"""The trainer or worker above a call. verl's functions are handed a batch, and only their callers show the run."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from rlguard.frameworks import _callers
+from rlguard.runtime.call import Call
+
+_AFTER_ADVANTAGES = ("_step_once", "_compute_advantage", "_fit_compute_advantage", "_update_actor")
+
+
+def of(call: Call) -> Any:
+    """None if no trainer made the call."""
+    if "trainer" not in call.notes:
+        call.notes["trainer"] = _find(call)
+    return call.notes["trainer"]
+
+
+def setting(config: Any, path: str) -> Any:
+    for name in path.split("."):
+        config = getattr(config, name, None)
+    return config
+
+
+def config_above(call: Call) -> Any:
+    """The run's whole config, which datasets are not given."""
+    held = (
+        each for frame in call.callers() for each in (frame.f_locals.get("config"), _attributes(frame).get("config"))
+    )
+    return next((each for each in held if _is_whole_config(each)), None)
+
+
+def users_code(call: Call) -> str:
+    """What of the user's comes between the advantages and the gradient, or ''."""
+    trainer = of(call)
+    if not _callers.derives_from(trainer, "verl"):
+        return ""
+    loop = next(frame for frame in call.callers() if frame.f_locals.get("self") is trainer)
+    if not (loop.f_globals.get("__package__") or "").startswith("verl."):
+        return loop.f_code.co_name
+    losses = getattr(sys.modules.get("verl.trainer.ppo.core_algos"), "POLICY_LOSS_REGISTRY", {})
+    loss = setting(trainer.config, "actor_rollout_ref.actor.policy_loss.loss_mode")
+    if loss not in (None, "vanilla") and not _callers.defined_in(losses.get(loss), "verl"):
+        return "policy loss"
+    return _callers.first_override(trainer, _AFTER_ADVANTAGES, "verl")
+
+
+def swallowed_by(callers: Iterator[FrameType]) -> str:
+    """The trainers that use a transfer queue log a rollout's error, and go on without that sample."""
+    for frame in callers:
+        classes = {cls.__name__ for cls in type(frame.f_locals.get("self")).__mro__}
+        config = _attributes(frame).get("config")
+        if classes & {"AgentLoopWorker", "RewardLoopWorker"} and setting(config, "transfer_queue.enable"):
+            model = setting(config, "reward.reward_model")
+            # The trainer itself calls a reward model that shares its GPUs.
+            colocated = setting(model, "enable") and not setting(model, "enable_resource_pool")
+            return (
+                "" if colocated and "RewardLoopWorker" in classes else "verl's rollout worker, which drops the sample"
+            )
+    return ""
+
+
+def _find(call: Call) -> Any:
+    fallback = None
+    for frame in call.callers():
+        attributes = _attributes(frame)
+        if "config" in attributes:
+            if "global_steps" in attributes:
+                return frame.f_locals["self"]
+            fallback = frame.f_locals["self"] if fallback is None else fallback
+    return fallback
+
+
+def _attributes(frame: FrameType) -> dict[str, Any]:
+    """Those of a method's object, read without running its __getattr__."""
+    return getattr(frame.f_locals.get("self"), "__dict__", {}) if "self" in frame.f_code.co_varnames[:1] else {}
+
+
+def _is_whole_config(value: object) -> bool:
+    return type(value).__name__ == "DictConfig" and hasattr(value, "actor_rollout_ref")

@@ -1,0 +1,47 @@
+"""The Rollouts of every verl trainer, at `compute_advantage`."""
+
+from rlguard.events import EarlyRollouts, Rollouts
+from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl._scored_batch import ScoredBatch
+from rlguard.rules.repairs import Remedy
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Emit, Steps, Unwatched, guard
+from rlguard.runtime.targets import Target
+
+
+@guard(
+    "verl.trainer.ppo.ray_trainer:compute_advantage",
+    emits=[Rollouts, EarlyRollouts],
+    reads=["data", "adv_estimator"],
+    run_of=_trainer.of,
+)
+def advantages(call: Call) -> Steps:
+    tensors = call["data"].batch
+    if tensors is None or "token_level_rewards" not in tensors:
+        return
+    call.memory(_trainer.of(call))["saw a batch"] = True
+    batch = ScoredBatch(call)
+    fields, teacher = batch.fields(), batch.has_teacher
+    remedies = {Remedy.LEAVE_OUT: batch.leave_out, Remedy.ZERO: batch.zero}
+    if batch.baseline != "own":
+        yield Emit(EarlyRollouts(**fields, other_signal=teacher), remedies)
+    yield RUN
+    if batch.baseline == "own":  # it may give a NaN a meaning, so its result is awaited
+        yield Emit(EarlyRollouts(**fields, other_signal=teacher, advantages=batch.advantages), remedies)
+    # A KL term in the reward may be a way to learn from the reference model.
+    other_signal = teacher or fields["kl_in_reward"]
+    yield Emit(Rollouts(**fields, other_signal=other_signal, advantages=batch.advantages), remedies)
+
+
+@advantages.also(Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_advantage", "0.9"), reads=["batch"])
+def queued_batch(call: Call) -> Steps:
+    """As the outer call, it gives the keys under which V1 keeps the rest of each row."""
+    yield RUN
+
+
+@advantages.also("verl.utils.tracking:Tracking.log", reads=["data"], run_of=_trainer.of)
+def step_is_logged(call: Call) -> Steps:
+    """Forks and recipes often bring their own compute_advantage, but still log through verl."""
+    trainer = _trainer.of(call) if "critic/advantages/mean" in call["data"] else None
+    if trainer is not None and not call.memory(trainer).get("saw a batch"):
+        yield Unwatched(type(trainer), "it makes advantages without verl's compute_advantage, so no reward is checked")

@@ -1,0 +1,115 @@
+"""RLHFDataset: its length filter, which also swallows errors, and rows that cannot be read."""
+
+from typing import Any
+
+from rlguard.frameworks import _callers, _filters, _tables
+from rlguard.frameworks.verl import _trainer
+from rlguard.rules import dropped_rows, empty_dataset, malformed_row
+from rlguard.rules.base import Fault, quoted
+from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
+
+_PROMPT_KEY = "data.prompt_key"
+_READERS = ("__init__", "_read_files_and_tokenize", "__getitem__", "_build_messages")
+
+
+@guard(
+    "verl.utils.dataset.rl_dataset:RLHFDataset.__init__",
+    rules=[dropped_rows.RULE, empty_dataset.RULE, malformed_row.RULE],
+    run_of=instance,
+    users_code=lambda call: _callers.first_override(call.instance, _READERS, "verl"),
+)
+def length_filter(call: Call) -> Steps:
+    with _filters.watching("verl") as filters:
+        yield ATTEMPT
+    dataset = call.instance
+    for filtered in filters:
+        table = filtered.before
+        if filtered.after is None:  # up to 0.5.0, the filter raises on a broken row
+            yield _unreadable_prompts(dataset, table)
+        elif filtered.dropped:
+            lost = dropped_rows.by_reason(filtered.dropped, _reasons(dataset, table.select(filtered.dropped)))
+            yield empty_dataset.check_filter(lost, len(table), fatal=True)
+    if call.error is None:
+        yield _text_prompts(call, filters)
+
+
+@guard(
+    "verl.utils.dataset.rl_dataset:RLHFDataset.__getitem__", rules=[malformed_row.RULE], reads=["item"], run_of=instance
+)
+def read_row(call: Call) -> Steps:
+    yield ATTEMPT
+    dataset, number = call.instance, call["item"]
+    table: Any = getattr(dataset, "dataframe", None)
+    if call.error is None or isinstance(call.error, IndexError) or not _tables.is_table(table):
+        return
+    if dataset.prompt_key not in table.column_names:
+        yield malformed_row.missing_column(dataset.prompt_key, table.column_names, _PROMPT_KEY)
+        return
+    row = table[int(number)]
+    if problem := malformed_row.chat_problem(row[dataset.prompt_key]):
+        yield malformed_row.found(dataset.prompt_key, [int(number)], problem, None)
+    elif isinstance(call.error, AttributeError) and row.get("extra_info", {}) is None:
+        fix = "give every row an extra_info, such as {'index': 0}; rows are numbered after the length filter"
+        yield malformed_row.found("extra_info", [int(number)], malformed_row.NULL, None, fix)
+
+
+def _text_prompts(call: Call, filters: list[_filters.Filtered]) -> Fault | None:
+    """Unless its length filter trips on them, verl hands them to the chat template as if they were messages."""
+    dataset = call.instance
+    table: Any = getattr(dataset, "dataframe", None)
+    key = dataset.prompt_key
+    if not _tables.is_table(table) or getattr(table.features.get(key), "dtype", "") not in ("string", "large_string"):
+        return None
+    # A dataset or an agent loop of the user's may want text.
+    agent = _trainer.setting(_trainer.config_above(call), "actor_rollout_ref.rollout.agent")
+    own_loop = any(_trainer.setting(agent, name) for name in ("agent_loop_config_path", "agent_loop_manager_class"))
+    own_loop |= _trainer.setting(agent, "default_agent_loop") not in (None, "single_turn_agent", "tool_agent")
+    if own_loop or "agent_name" in table.column_names or _callers.first_override(dataset, _READERS, "verl"):
+        return None
+    rows = _filters.source_rows(filters, list(range(len(table))), len(table))
+    fix = "store each prompt as [{'role': 'user', 'content': text}]"
+    return malformed_row.found(key, rows, malformed_row.NOT_MESSAGES, len(table), fix) if rows else None
+
+
+def _unreadable_prompts(dataset: Any, table: Any) -> Fault | None:
+    key = dataset.prompt_key
+    if key not in table.column_names:
+        return malformed_row.missing_column(key, table.column_names, _PROMPT_KEY)
+    prompts = _tables.cells(table, key)
+    problems = (malformed_row.chat_problem(prompt) if _render_error(dataset, prompt) else None for prompt in prompts)
+    return malformed_row.check_column(key, problems, len(table))
+
+
+def _reasons(dataset: Any, dropped: Any) -> list[Reason]:
+    key = dataset.prompt_key
+    if key not in dropped.column_names:
+        missing = malformed_row.missing_column(key, dropped.column_names, _PROMPT_KEY)
+        return [Reason(f"{missing.what}: {missing.cause}", missing.fix)] * len(dropped)
+    return [_reason(dataset, prompt) for prompt in _tables.cells(dropped, key)]
+
+
+def _reason(dataset: Any, prompt: Any) -> Reason:
+    error = _render_error(dataset, prompt)
+    if error is None:
+        part = "the prompt" if dataset.processor is None else "the prompt's media failed to load, or it"
+        return dropped_rows.too_long(part, "data.max_prompt_length", dataset.max_prompt_length)
+    if problem := malformed_row.chat_problem(prompt):
+        return Reason(f"{quoted([dataset.prompt_key])} {problem}", "mend the broken rows")
+    if not getattr(dataset.processor or dataset.tokenizer, "chat_template", None):
+        return Reason("the tokenizer has no chat template", "use an instruct model's tokenizer, or set a template")
+    return Reason(f"the chat template raised {error}", "mend the broken rows; verl printed the traceback above")
+
+
+def _render_error(dataset: Any, prompt: Any) -> str | None:
+    """Only the exception's type: its text may quote the row."""
+    options = {**getattr(dataset, "apply_chat_template_kwargs", {}), "tokenize": False, "add_generation_prompt": True}
+    options.pop("return_dict", None)
+    if getattr(dataset, "tool_schemas", None):
+        options["tools"] = dataset.tool_schemas
+    try:
+        (dataset.processor or dataset.tokenizer).apply_chat_template(prompt, **options)
+    except Exception as error:
+        return type(error).__name__
+    return None

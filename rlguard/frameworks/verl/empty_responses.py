@@ -1,0 +1,55 @@
+"""Responses with no tokens."""
+
+from typing import Any
+
+from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl._names import ROLLOUT
+from rlguard.rules import empty_response
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard
+from rlguard.runtime.targets import Target
+
+RULES = [empty_response.RULE]
+
+
+@guard("verl.trainer.ppo.ray_trainer:compute_advantage", rules=RULES, reads=["data"], run_of=_trainer.of)
+def before_advantages(call: Call) -> Steps:
+    data = call["data"]
+    rows = _empty_rows(data)
+    yield ATTEMPT
+    # Whitening needs two tokens in the batch.
+    fatal = isinstance(call.error, ValueError) and len(rows) >= len(data) - 1
+    yield empty_response.check(rows, len(data), fatal=fatal, source=ROLLOUT)
+
+
+@guard(
+    "verl.trainer.ppo.metric_utils:compute_data_metrics",
+    "verl.trainer.ppo.metric_utils:compute_timing_metrics",
+    rules=RULES,
+    reads=["batch"],
+)
+def in_metrics(call: Call) -> Steps:
+    yield ATTEMPT
+    if call.error is not None and len(rows := _empty_rows(call["batch"])) == len(call["batch"]):
+        yield empty_response.check(rows, len(rows), fatal=True, source=ROLLOUT)
+
+
+@guard(Target("verl.experimental.agent_loop.agent_loop:AgentLoopOutput.as_dict", "0.8"), rules=RULES)
+def unpadded_output(call: Call) -> Steps:
+    """The V1 trainer keeps responses unpadded, so the reward has no token to go on."""
+    yield ATTEMPT
+    if not call.instance.response_ids:
+        fatal = isinstance(call.error, IndexError)
+        yield empty_response.single(ROLLOUT) if fatal else empty_response.check([0], 1, fatal=False, source=ROLLOUT)
+
+
+def _empty_rows(data: Any) -> list[int]:
+    """By the attention mask: the response mask also hides tool output and rejected samples."""
+    batch = data.batch
+    if batch is None or "attention_mask" not in batch or "responses" not in batch:
+        return []
+    attention, width = batch["attention_mask"], batch["responses"].shape[-1]
+    if not width:
+        return list(range(len(data)))
+    unsure = (attention[:, -width] == 0).nonzero().flatten().tolist()
+    return [row for row in unsure if not attention[row, -width:].any()]

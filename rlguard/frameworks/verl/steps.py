@@ -1,0 +1,28 @@
+"""Training sets smaller than a batch, in the older trainers and in V1."""
+
+from rlguard.rules import zero_steps
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
+from rlguard.runtime.targets import Target
+
+
+@guard(
+    "verl.trainer.ppo.ray_trainer:RayPPOTrainer._create_dataloader",
+    Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._init_dataloader", "0.9"),
+    rules=[zero_steps.RULE],
+    run_of=instance,
+)
+def data_loader(call: Call) -> Steps:
+    yield ATTEMPT
+    trainer = call.instance
+    loader = getattr(trainer, "train_dataloader", None)
+    if loader is None or trainer.config.trainer.get("val_only", False):
+        return
+    if call.error is None and not call.has_last_word():  # a subclass may go on to build another loader
+        return
+    rows, batch_size = len(trainer.train_dataset), trainer.config.data.train_batch_size
+    if getattr(trainer, "steps_per_epoch", None) == 0:
+        yield zero_steps.check_rows(rows, batch_size, "data.train_batch_size")
+    elif loader.batch_size:
+        setting = "data.train_batch_size" if loader.batch_size == batch_size else "data.gen_batch_size"
+        yield zero_steps.check_rows(rows, loader.batch_size, setting)

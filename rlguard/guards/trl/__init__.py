@@ -1,1 +1,0 @@
-"""Guards for TRL, and for the parts of transformers that TRL calls."""

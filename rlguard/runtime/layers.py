@@ -1,0 +1,30 @@
+"""The wrappers around a function: rlguard's, and other people's."""
+
+import itertools
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+_DEEPEST = 100
+"""A mock has a `__wrapped__` at any depth."""
+
+
+def of(function: Any) -> list[Any]:
+    """The function and what it wraps, from the outside in."""
+
+    def inwards(layer: Any) -> Iterator[Any]:
+        while layer is not None:
+            layer = getattr(layer, "__func__", layer)
+            yield layer
+            layer = getattr(layer, "__wrapped__", None)
+
+    return list(itertools.islice(inwards(function), _DEEPEST))
+
+
+def home(layer: Any) -> str:
+    """The module whose code this is. `__module__` would not do, because functools.wraps copies it."""
+    return str(layer.__globals__.get("__name__", "")) if type(layer) is FunctionType else ""
+
+
+def is_ours(layer: Any) -> bool:
+    return home(layer) == "rlguard.runtime.patching"

@@ -1,0 +1,75 @@
+"""Who may import whom. Imports inside functions and under TYPE_CHECKING count like any other."""
+
+import ast
+import graphlib
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlguard
+from rlguard import supported
+
+ROOT = Path(rlguard.__file__).parent
+SOURCES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in ROOT.rglob("*.py")
+}
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would escape these checks"
+            members = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (member if member in SOURCES else node.module for member in members)
+
+
+def within(name, *packages):
+    return any(name == package or name.startswith(f"{package}.") for package in packages)
+
+
+def test_there_is_no_import_cycle():
+    graph = {name: set(imports(tree)) & SOURCES.keys() for name, tree in SOURCES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES) > 50
+
+
+@pytest.mark.parametrize(
+    ("part", "allowed"),
+    [
+        ("rlguard.events", []),
+        ("rlguard.rules", ["rlguard.events", "rlguard.rules"]),
+        (
+            "rlguard.runtime",
+            ["rlguard._version", "rlguard.events", "rlguard.rules", "rlguard.runtime", "rlguard.supported", "wrapt"],
+        ),
+    ],
+)
+def test_frameworks_stay_out_of_the_events_the_rules_and_the_runtime(part, allowed):
+    imported = {each for name, tree in SOURCES.items() if within(name, part) for each in imports(tree)}
+    assert imported and [each for each in imported if not within(each, *allowed, *sys.stdlib_module_names)] == []
+
+
+def test_the_runtime_names_no_framework():
+    names = re.compile(rf"({'|'.join(supported.PACKAGES)})(\.|:|$)")
+    texts = [
+        node.value
+        for name, tree in SOURCES.items()
+        if within(name, "rlguard.runtime")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    assert texts and [text for text in texts if names.match(text)] == []
+
+
+def test_no_guard_imports_another_or_keeps_state_in_its_module():
+    """Helpers start with an underscore. State goes into the runtime's `call.memory` or `call.notes`."""
+    for name, tree in SOURCES.items():
+        if within(name, "rlguard.frameworks"):
+            modules = [each for each in imports(tree) if each.startswith("rlguard.frameworks.")]
+            assert [each for each in modules if not each.rpartition(".")[2].startswith("_")] == [], name
+            values = [ast.unparse(node.value) for node in tree.body if isinstance(node, (ast.Assign, ast.AnnAssign))]
+            assert [each for each in values if re.fullmatch(r"\{\}|\[\]|set\(\)|.*Weak\w+\(\)", each)] == [], name
