@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import json
+import logging
 import os
 import re
 import socket
@@ -129,6 +130,7 @@ class Guarded:
     result: object
     findings: list
     calls: int
+    printed: list
 
     @property
     def rules(self):
@@ -136,11 +138,19 @@ class Guarded:
 
 
 def guarded(action, mode=None, rules=None):
+    printed = []
+
+    def note(record):
+        printed.append(record.getMessage())
+        return True
+
+    logging.getLogger("rlguard").addFilter(note)
     rlguard.install(mode, rules)
     try:
         result = outcome(action)
-        return Guarded(result, rlguard.findings(), sum(each.calls for each in rlguard.status()))
+        return Guarded(result, rlguard.findings(), sum(each.calls for each in rlguard.status()), printed)
     finally:
+        logging.getLogger("rlguard").removeFilter(note)
         rlguard.uninstall()
 
 
@@ -174,14 +184,20 @@ def prove(action, rule, expected_action, *phrases, rules=None):
     return Proof(bare, run.result, matching[0], run.findings)
 
 
-def untouched(action, *, allow=()):
-    """With every guard on, the same bits and no finding."""
+def untouched(action, *, allow=(), modes=("fix",)):
+    """With every guard on, the same bits and not a word."""
     bare = action()
-    run = guarded(action)
-    assert [finding.message for finding in run.findings if finding.rule not in allow] == []
-    assert bits(run.result) == bits(bare), run.result
-    assert run.calls
+    for mode in modes:
+        run = guarded(action, mode)
+        assert set(run.rules) <= set(allow), run.findings
+        assert all(text.startswith("rlguard[") for text in run.printed), run.printed
+        assert bits(run.result) == bits(bare), run.result
+        assert run.calls
     return bare
+
+
+def untouched_in_every_mode(action, *, allow=()):
+    return untouched(action, allow=allow, modes=("warn", "fix"))
 
 
 def fixed_upstream(action, what, **options):
@@ -202,11 +218,12 @@ def assert_every_guard_attaches(package):
     assert not unexplained, unexplained
 
 
-def python(*arguments, variables=None, timeout=400):
-    command = [sys.executable, *map(str, arguments)]
+def python(*arguments, variables=None, timeout=400, bugs=0, launcher=()):
+    """`bugs` is the number of guards that are expected to stand down."""
+    command = [*launcher, sys.executable, *map(str, arguments)]
     variables = os.environ | {name: str(value) for name, value in (variables or {}).items()}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=timeout)
-    assert "stands down" not in done.stderr, done.stderr
+    assert done.stderr.count("stands down") == bugs, done.stderr
     assert "cannot guard" not in done.stderr, done.stderr
     return done
 

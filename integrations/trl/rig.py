@@ -35,6 +35,10 @@ def alternating(completions, **_):
     return [float(row % 2) for row in range(len(completions))]
 
 
+def constant(completions, **_):
+    return [1.0] * len(completions)
+
+
 def returning(rewards):
     def score(**_):
         return rewards
@@ -42,15 +46,15 @@ def returning(rewards):
     return score
 
 
-def _classes(name):
+def classes(name):
     experimental = name in _EXPERIMENTAL and VERSION >= (0, 26)
     module = importlib.import_module(f"trl.experimental.{_EXPERIMENTAL[name]}") if experimental else trl
     return getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
 
 
-def build(name, rows, *, given=None, **settings):
+def build(name, rows, *, given=None, cls=None, **settings):
     """`given` holds the trainer's own arguments, and `settings` those of its config."""
-    trainer_class, config_class = _classes(name)
+    trainer_class, config_class = classes(name)
     defaults = {
         "output_dir": tempfile.mkdtemp(dir=proof.SCRATCH.name),
         "use_cpu": True,
@@ -78,7 +82,7 @@ def build(name, rows, *, given=None, **settings):
         defaults |= {"truncation_mode": "keep_start"}  # older releases default to keep_end
     head = "SequenceClassification" if name == "Reward" else "CausalLM"
     transformers.set_seed(0)
-    return trainer_class(
+    return (cls or trainer_class)(
         model=getattr(transformers, f"AutoModelFor{head}").from_pretrained(proof.model_folder(head)),
         args=config_class(**defaults | settings),
         train_dataset=Dataset.from_list(rows) if isinstance(rows, list) else rows,
@@ -122,6 +126,18 @@ def scored(name, rewards, *, group=4, **settings):
     functions = rewards if callable(rewards) or callable((rewards or [0])[0]) else returning(rewards)
     sizes = {"max_steps": 1, "per_device_train_batch_size": group, "num_generations": group}
     return training(name, PROMPTS, given={"reward_funcs": functions}, **sizes | settings)
+
+
+def advantages(name, functions, *, group=4, rows=4, **settings):
+    """Those of one generation batch, in the order of the rewards."""
+    sizes = {"per_device_train_batch_size": rows, "num_generations": group}
+    return advantages_of(build(name, PROMPTS, given={"reward_funcs": functions}, **sizes | settings), rows)
+
+
+def advantages_of(trainer, rows):
+    trainer.model.train()
+    batch = [dict(PROMPTS[row // trainer.num_generations]) for row in range(rows)]
+    return trainer._generate_and_score_completions(batch)["advantages"]
 
 
 def stream(rows):

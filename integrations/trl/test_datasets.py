@@ -53,6 +53,38 @@ def test_duplicates_in_a_reward_set():
     assert prove(training("Reward", rows), "identical-pair", "fix", "row 0").result.rows == 2
 
 
+@pytest.mark.parametrize("name", ["DPO", "Reward", "CPO", "ORPO"])
+def test_short_equal_answers_are_not_blamed_on_truncation(name):
+    same = rig.row_for(name) | {"rejected": rig.row_for(name)["chosen"]}
+    (finding,) = proof.guarded(training(name, [same, *[rig.row_for(name)] * 2], max_length=64)).findings
+    assert "remove these duplicates" in finding.message
+    assert "trunc" not in finding.message and "max_length" not in finding.message
+
+
+def test_a_second_trainer_in_one_process_is_told_again():
+    run = proof.guarded(lambda: [len(rig.build("DPO", [CUT, *GOOD], max_length=32).train_dataset) for _ in range(2)])
+    assert run.result == [2, 2]
+    assert [text.partition(":")[0] for text in run.printed] == ["rlguard[identical-pair]"] * 2
+
+
+def test_switched_on_at_a_resume_with_no_step_left():
+    rows, settings = [CUT] * 4 + GOOD * 2, {"max_length": 32, "max_steps": -1, "num_train_epochs": 1}
+    first = rig.build("DPO", rows, save_strategy="steps", save_steps=1, **settings)
+    first.train()
+
+    def resume(step):
+        trainer = rig.build("DPO", rows, **settings)
+        trainer.train(resume_from_checkpoint=f"{first.args.output_dir}/checkpoint-{step}")
+        return trainer.state.global_step
+
+    assert resume(3) == 4
+    error = proof.guarded(lambda: resume(3)).result.error
+    assert error.rule == "zero-steps"
+    assert "step 3" in str(error) and "dropped 4" in str(error)
+    assert proof.guarded(lambda: resume(4)).rules == ["identical-pair"]  # it had finished anyway
+    assert proof.guarded(lambda: resume(1)).result == 2
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -93,19 +125,17 @@ def test_streamed_pairs_are_checked_lazily():
         drawn.clear()
         return rig.finish(rig.build("DPO", IterableDataset.from_generator(endless), max_length=32))
 
-    shown = prove(action, "identical-pair", "fix", "streamed")
+    prove(action, "identical-pair", "warn", "a pair in a batch", "32 tokens")
     assert len(drawn) < 20
-    assert proof.bits(shown.result) == proof.bits(training("DPO", rig.stream(GOOD * 9), max_length=32)())
 
 
-@needs(VERSION[:2] != (1, 0), "stream that can be pickled, even unguarded")
+@needs("DPO" in FILTERING, "length filter in DPO")
 def test_a_checked_stream_can_be_sent_to_loader_workers():
     def rows():
-        stream = rig.build("DPO", rig.stream([CUT, *GOOD])(), max_length=32).train_dataset
+        stream = rig.build("DPO", rig.stream([*GOOD, pair(LONG)])(), max_length=32).train_dataset
         return len(list(dill.loads(dill.dumps(stream))))
 
-    shown = prove(rows, "identical-pair", "fix")
-    assert (shown.bare, shown.result) == (3, 2)
+    assert prove(rows, "dropped-rows", "warn").result == 2
 
 
 @pytest.mark.parametrize("name", FILTERING)
@@ -177,6 +207,23 @@ def test_sft_with_no_label_anywhere(rows, settings):
 def test_sft_with_some_rows_unlabelled():
     prove(training("SFT", [LABELLED, MASKED, LABELLED], max_length=None), "no-loss-tokens", "warn", "1 of 3", "row 1")
     prove(training("SFT", rig.stream([LABELLED, MASKED] * 3), max_length=None), "no-loss-tokens", "warn", "streamed")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"packing": True, "packing_strategy": "wrapped"},
+        {"packing": True},
+        *[{"shuffle_dataset": True}] * (VERSION >= (1, 0)),
+    ],
+)
+def test_row_numbers_are_the_users_after_packing_or_shuffling(settings):
+    rows = [{"text": "" if row == 5 else "Go left" + "!" * row} for row in range(8)]
+    if settings.get("packing_strategy"):
+        rows = [{"input_ids": [5, 6, 7], "completion_mask": [0, 0, int(row != 5)]} for row in range(8)]
+        settings = settings | {"completion_only_loss": True}
+    run = proof.guarded(lambda: rig.build("SFT", rows, max_length=16, **settings))
+    assert [finding.details["rows"] for finding in run.findings] == [[5]]
 
 
 def test_sft_with_a_collator_that_makes_its_own_labels():

@@ -1,5 +1,4 @@
 import asyncio
-import json
 import math
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import torch
 from integrations import proof
 from integrations.proof import needs, prove, untouched
 from integrations.trl import rig
-from integrations.trl.rig import GROUP_TRAINERS, PROMPTS, VERSION, returning, scored
+from integrations.trl.rig import GROUP_TRAINERS, PROMPTS, VERSION, constant, returning, scored
 
 UNSCALED = {"GRPO": {"scale_rewards": "none" if VERSION >= (0, 22) else False}, "RLOO": {}}
 HAS_ONLINE_DPO_FUNCTIONS = VERSION >= (0, 23)
@@ -18,13 +17,38 @@ HAS_ONLINE_DPO_FUNCTIONS = VERSION >= (0, 23)
 
 @pytest.mark.parametrize("name", GROUP_TRAINERS)
 @pytest.mark.parametrize("infinity", [math.inf, -math.inf])
-def test_an_infinite_reward_is_unscored(name, infinity):
+def test_an_infinite_reward_gives_its_group_no_advantage(name, infinity):
     settings = {"per_device_train_batch_size": 8, **UNSCALED[name]}
     rest = [1.0, 2.0, 3.0, 0.0, 1.0, 0.5, 4.0]
     shown = prove(scored(name, [infinity, *rest], **settings), "non-finite-reward", "fix", "'score'", "row 0")
     assert not shown.bare.finite
     assert shown.result.finite
-    assert proof.bits(shown.result) == proof.bits(scored(name, [None, *rest], **settings)())
+    assert proof.bits(shown.result) == proof.bits(scored(name, [0.0] * 4 + rest[3:], **settings)())
+
+
+@pytest.mark.parametrize("name", GROUP_TRAINERS)
+def test_an_infinite_penalty_beside_a_second_function(name):
+    functions = [returning([-math.inf, -5.0, -3.0, -4.0]), returning([1.0] * 4)]
+    shown = prove(lambda: rig.advantages(name, functions), "non-finite-reward", "fix", "1 group (4 rows)")
+    assert shown.result.tolist() == [0.0] * 4
+
+
+def test_a_finding_gives_the_step_and_the_row_of_the_dataset():
+    def score(prompts, **_):
+        return [math.inf if prompt == PROMPTS[5]["prompt"] else float(row % 2) for row, prompt in enumerate(prompts)]
+
+    shown = prove(steps("GRPO", 8, score), "non-finite-reward", "fix", "dataset row 5")
+    assert f"step {shown.finding.details['step']};" in shown.finding.message
+    assert shown.finding.details["source_rows"] == [5]
+
+
+@pytest.mark.parametrize("name", GROUP_TRAINERS)
+@pytest.mark.parametrize("bad", [math.inf, math.nan, None])
+def test_five_steps_with_no_usable_reward_stop_the_run(name, bad):
+    error = proof.guarded(steps(name, 8, returning([bad] * 2))).result.error
+    assert error.rule == "non-finite-reward"
+    assert "5 steps in a row" in str(error) and "step 5" in str(error)
+    assert proof.guarded(steps(name, 4, returning([bad] * 2))).result.steps == 4
 
 
 def test_strict_mode_stops_at_an_infinite_reward():
@@ -49,7 +73,7 @@ def test_rewards_that_trl_handles(action):
 @pytest.mark.parametrize("name", [*GROUP_TRAINERS, *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS])
 @pytest.mark.parametrize(
     ("rewards", "phrase"),
-    [(None, "got None for 4"), ([[0.0], [1.0], [2.0], [3.0]], "type list"), ([1.0], "got 1 reward for 4")],
+    [(None, "got None for 4"), ([[0.0], [1.0], [2.0], [3.0]], "type list"), ([1.0] * 3, "got 3 rewards for 4")],
 )
 def test_malformed_rewards(name, rewards, phrase):
     online_dpo = rig.training(name, PROMPTS, given={"reward_funcs": returning(rewards)}, max_steps=1)
@@ -60,6 +84,14 @@ def test_malformed_rewards(name, rewards, phrase):
         phrase,
         "'score'",
     )
+
+
+@pytest.mark.parametrize("name", GROUP_TRAINERS)
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_single_reward_which_older_releases_spread_over_the_batch(name, place):
+    functions = [rig.alternating]
+    functions.insert(place, returning([1.0]))
+    prove(scored(name, functions), "malformed-reward", "raise", "got 1 reward for 4", "'score'")
 
 
 def test_a_reward_functions_own_exception_is_not_blamed_on_its_result():
@@ -75,12 +107,17 @@ def test_seven_equal_rewards():
     assert not untouched(scored("GRPO", [1.0] * 7, group=7)).moved
 
 
+@needs(VERSION >= (0, 27), "multi_objective_aggregation")
+def test_the_advice_on_a_tie_fits_the_aggregation():
+    assert "scale_rewards=False" in proof.guarded(scored("GRPO", [100.1] * 7, group=7)).findings[0].message
+    rewards = returning([100.1] * 7 + [float(row) for row in range(7)])
+    settings = {"multi_objective_aggregation": "normalize_then_sum", "per_device_train_batch_size": 14}
+    shown = prove(scored("GRPO", rewards, group=7, **settings), "tied-group", "warn")
+    assert "scale_rewards" not in shown.finding.message
+
+
 def steps(name, count, reward, **settings):
     return rig.training(name, PROMPTS, given={"reward_funcs": reward}, max_steps=count, **settings)
-
-
-def constant(completions, **_):
-    return [1.0] * len(completions)
 
 
 @pytest.mark.parametrize("name", [*GROUP_TRAINERS, *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS])
@@ -114,7 +151,7 @@ def test_an_infinite_reward_in_sdpo():
         return trainer._calculate_rewards([{}] * 2, ["a"] * 2, ["b"] * 2, [[1]] * 2)
 
     shown = prove(rewards, "non-finite-reward", "fix")
-    assert shown.result[0].isnan() and shown.result[1] == 1
+    assert shown.result.isnan().all()
 
 
 @needs(VERSION >= (1, 20), "AsyncGRPO")
@@ -132,23 +169,6 @@ def test_async_grpo():
 
     shown = prove(lambda: advantages([math.inf, 0.0, 1.0]), "non-finite-reward", "fix")
     assert np.isnan(shown.bare).all()
-    assert shown.result.tolist() == pytest.approx([0, -1, 1])
+    assert shown.result.tolist() == [0, 0, 0]
     prove(lambda: advantages(None), "malformed-reward", "raise")
     untouched(lambda: advantages([2.0, 0.0, 1.0]))
-
-
-@pytest.mark.processes
-@pytest.mark.parametrize("activation", ["install", "variable"])
-def test_two_ranks_finish_when_one_meets_an_infinite_reward(tmp_path, activation):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    launch += [f"--master-port={proof.free_port()}", "-m", "integrations.trl.two_ranks", tmp_path, activation]
-    variables = {"RLGUARD": 1, "RLGUARD_LOG_DIR": tmp_path / "logs"} if activation == "variable" else {}
-    done = proof.python(*launch, variables=variables)
-    assert done.returncode == 0, done.stderr
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    assert first.isfinite().all() and first.equal(second)
-    report = json.loads(proof.python("-m", "rlguard", "report", tmp_path / "logs", "--json").stdout)
-    assert [(rule["rule"], rule["rows"], rule["ranks"]) for rule in report["rules"]] == [
-        ("non-finite-reward", 0, [0, 1]),
-        ("identical-pair", 1, [0, 1]),
-    ]

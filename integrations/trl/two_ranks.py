@@ -1,10 +1,44 @@
-"""Run by torchrun. Rank 1 meets an infinite reward in RLOO; then both ranks drop one DPO pair."""
+"""Run by torchrun. Several faults share one job, as starting it takes long. Each rank saves what it ended on."""
 
 import math
 import os
 import sys
+from unittest import mock
 
 import rlguard
+
+
+def infinite_reward_on_rank_1(rig, rank):
+    rewards = [math.inf if rank else 0.0, 1.0, 2.0, 3.0]
+    return rig.scored("RLOO", rewards, max_steps=2, ddp_backend="gloo")()
+
+
+def one_identical_pair(rig, size):
+    pairs = [rig.pair(rejected=" left"), *(rig.pair("?" * number) for number in range(1, size))]
+    return rig.training("DPO", pairs, ddp_backend="gloo", max_steps=-1, num_train_epochs=1)()
+
+
+def pair_guard_fails_on_rank_1(rig, rank):
+    """With 9 rows a rank takes three steps, and with 8 two, so a drop on one rank would hang the other."""
+    from rlguard.frameworks.trl import identical_pairs
+    from rlguard.runtime import policy
+
+    with mock.patch.object(policy, "PATIENCE", 1.0):
+        if rank:
+            identical_pairs._check_table = None
+        return one_identical_pair(rig, 9)
+
+
+def lengths_of_all_ranks(rig):
+    from rlguard.events import Rollouts
+    from rlguard.rules import catalogue, no_signal
+
+    seen = []
+    spy = no_signal.RULE.on(Rollouts)(lambda rollouts: seen.append((rollouts.lengths, rollouts.ranks)) or ())
+    with mock.patch.object(catalogue, "CHECKS", [*catalogue.CHECKS, spy]):
+        rig.scored("GRPO", rig.alternating, group=2, ddp_backend="gloo")()
+    return seen
+
 
 if __name__ == "__main__":
     folder, activation = sys.argv[1:]
@@ -15,10 +49,8 @@ if __name__ == "__main__":
     from integrations.trl import rig
 
     rank = int(os.environ["RANK"])
-    rewards = [math.inf if rank else 0.0, 1.0, 2.0, 3.0]
-    run = rig.scored("RLOO", rewards, max_steps=2, ddp_backend="gloo")()
-    assert run.steps == 2 and run.moved
-    pairs = [rig.pair(rejected=" left"), *(rig.pair("?" * number) for number in range(1, 5))]
-    assert len(rig.build("DPO", pairs, ddp_backend="gloo").train_dataset) == 4
-    torch.save(run.weights, f"{folder}/{rank}.pt")
+    runs = [infinite_reward_on_rank_1(rig, rank), one_identical_pair(rig, 5)]
+    if activation == "install":
+        runs.append(pair_guard_fails_on_rank_1(rig, rank))
+    torch.save({"runs": [vars(run) for run in runs], "lengths": lengths_of_all_ranks(rig)}, f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()

@@ -18,6 +18,9 @@ from integrations import proof
 
 VERSION = proof.version("verl")
 STACKS_LISTS = VERSION < (0, 6)
+ESTIMATORS = [each.value for each in ray_trainer.AdvantageEstimator]
+if VERSION[:2] == (0, 7):  # there compute_advantage cannot call these two at all
+    ESTIMATORS = [each for each in ESTIMATORS if "optimal_token" not in each]
 
 
 def cells(values):

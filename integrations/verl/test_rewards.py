@@ -15,11 +15,8 @@ from verl.workers import reward_manager
 from integrations import proof
 from integrations.proof import needs, prove, untouched
 from integrations.verl import rig
-from integrations.verl.rig import VERSION, advantages, rollouts
+from integrations.verl.rig import ESTIMATORS, VERSION, advantages, rollouts
 
-ESTIMATORS = [each.value for each in ray_trainer.AdvantageEstimator]
-if VERSION[:2] == (0, 7):  # there compute_advantage cannot call these two at all
-    ESTIMATORS = [each for each in ESTIMATORS if "optimal_token" not in each]
 HEALTHY = [0.0, 1.0, 0.25, 0.75]
 HAS_REWARD_LOOP = VERSION >= (0, 7, 1)
 

@@ -1,0 +1,37 @@
+"""A bug in any guard or rule costs one warning, and never the run."""
+
+from integrations import containment
+from integrations.trl import rig
+from integrations.trl.rig import PROMPTS, VERSION, pair, training
+
+SCORED = {"given": {"reward_funcs": rig.alternating}, "max_steps": 1}
+TEXTS = [{"text": "Go left"}] * 4
+# They need a vLLM server, CUDA, or a vocabulary that suits SDPO's templates.
+OUT_OF_REACH = ("async_", "paged_generation", "sdpo")
+
+
+def resumed():
+    trainer = rig.build("SFT", TEXTS, save_strategy="steps", save_steps=1, max_steps=1)
+    trainer.train()
+    trainer.args.max_steps = 2
+    trainer.train(resume_from_checkpoint=True)
+    return rig.weights(trainer)
+
+
+def test_each_hook_in_turn(contained_errors_fail_the_test):
+    actions = [
+        training("GRPO", PROMPTS, **SCORED),
+        training("DPO", rig.stream([pair()] * 4), max_steps=1),
+        training("SFT", rig.stream(TEXTS), max_steps=1),
+        training("SFT", TEXTS, max_steps=1, packing=True, packing_strategy="wrapped", max_length=4),
+        training("Reward", [rig.row_for("Reward")] * 2, max_steps=1),
+        resumed,
+        *[training("OnlineDPO", PROMPTS, **SCORED)] * (VERSION >= (0, 23)),
+    ]
+    unreached = containment.break_each_hook("trl", actions, contained_errors_fail_the_test)
+    expected = (*OUT_OF_REACH, *["online_dpo"] * (VERSION < (0, 23)))
+    assert [name for name in unreached if not any(part in name for part in expected)] == []
+
+
+def test_each_check_in_turn(contained_errors_fail_the_test):
+    containment.break_each_check(training("GRPO", PROMPTS, **SCORED), contained_errors_fail_the_test)

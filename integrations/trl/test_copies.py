@@ -1,0 +1,132 @@
+"""Trainers whose class copies TRL's source, as Unsloth's do, and trainers that rlguard cannot watch."""
+
+import importlib.util
+import inspect
+import json
+import math
+import sys
+
+import pytest
+import transformers
+from datasets import Dataset
+
+import rlguard
+from integrations import proof
+from integrations.proof import untouched_in_every_mode
+from integrations.trl import rig
+from integrations.trl.rig import LONG, PROMPTS, pair
+from rlguard import cli
+
+PAIRS = [pair(rejected=" left"), pair(), pair("Which door?")]
+FOUR = {"per_device_train_batch_size": 4, "num_generations": 4}
+
+
+@pytest.fixture
+def copy_of(tmp_path, monkeypatch):
+    """The class's source goes into a module of its own, under another name, with a thin subclass in front."""
+
+    def copy(name, *edits):
+        original = rig.classes(name)[0]
+        source = inspect.getsource(original).replace(f"class {name}Trainer", f"class _Copied{name}Trainer", 1)
+        for old, new in edits:
+            assert old in source
+            source = source.replace(old, new)
+        names = ", ".join(each for each in vars(sys.modules[original.__module__]) if not each.startswith("__"))
+        path = tmp_path / f"copy{len(list(tmp_path.glob('*.py')))}.py"
+        path.write_text(f"from {original.__module__} import {names}\n{source}\nclass Copy(_Copied{name}Trainer): pass")
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, path.stem, module)
+        spec.loader.exec_module(module)
+        return module.Copy
+
+    return copy
+
+
+def report_of(action, folder, capsys):
+    rlguard.install(log_dir=folder)
+    action()
+    rlguard.uninstall()
+    capsys.readouterr()
+    assert cli.main(["report", str(folder), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options"),
+    [
+        ("GRPO", PROMPTS, {"given": {"reward_funcs": rig.returning([math.inf, 0.0, 1.0, 2.0])}, **FOUR}),
+        ("GRPO", PROMPTS, {"given": {"reward_funcs": rig.returning([1.0])}, **FOUR}),
+        ("GRPO", PROMPTS, {"given": {"reward_funcs": rig.constant}, "max_steps": 10}),
+        ("GRPO", PROMPTS[:1], {"given": {"reward_funcs": rig.alternating}, "per_device_train_batch_size": 4}),
+        ("DPO", PAIRS, {}),
+        ("SFT", [rig.row_for("SFT", LONG), rig.row_for("SFT")], {"max_length": 16}),
+        ("Reward", [rig.row_for("Reward", LONG), rig.row_for("Reward")], {"max_length": 16}),
+    ],
+)
+def test_a_copy_gets_the_findings_of_trls_class(copy_of, name, rows, options):
+    stock = proof.guarded(rig.training(name, rows, **options))
+    copied = proof.guarded(lambda: rig.training(name, rows, cls=copy_of(name), **options)())
+    assert stock.findings
+    assert copied.printed == stock.printed
+    assert proof.bits(copied.result) == proof.bits(stock.result)
+
+
+def test_a_copy_that_was_made_before_install(copy_of):
+    assert proof.guarded(rig.training("DPO", PAIRS, cls=copy_of("DPO"))).result.rows == 2
+
+
+def test_a_healthy_copy_is_untouched(copy_of):
+    untouched_in_every_mode(rig.training("GRPO", PROMPTS, given={"reward_funcs": rig.alternating}, cls=copy_of("GRPO")))
+
+
+def test_a_copy_with_an_edited_loss_keeps_its_pairs(copy_of):
+    edited = copy_of("DPO", ("F.logsigmoid(", "F.softplus("))
+    assert untouched_in_every_mode(rig.training("DPO", PAIRS, cls=edited), allow=["identical-pair"]).rows == 3
+
+
+def test_a_copy_that_the_guards_do_not_fit_is_named(copy_of, tmp_path, capsys):
+    def action():
+        edited = copy_of("GRPO", ("all_process_advantages", "everyones"))
+        return rig.training("GRPO", PROMPTS, given={"reward_funcs": rig.alternating}, cls=edited)()
+
+    (line,) = proof.guarded(action).printed
+    assert ".Copy is only partly guarded" in line and "\n" not in line
+    assert report_of(action, tmp_path / "logs", capsys)["verdict"] == "partly-guarded"
+
+
+def own_trl_trainer():
+    """Derived from the base of TRL's trainers, and like none that has guards."""
+
+    class Unknown(rig.classes("SFT")[0].__base__):
+        _tag_names = ("trl", "unknown")
+
+    return Unknown
+
+
+def plain_run(cls):
+    settings = {"use_cpu": True, "report_to": "none", "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    return lambda: cls(
+        model=transformers.AutoModelForCausalLM.from_pretrained(proof.model_folder()),
+        args=transformers.TrainingArguments(proof.SCRATCH.name, **settings),
+        train_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [5, 6]}]),
+    ).train()
+
+
+def test_a_trl_trainer_without_guards_is_named(tmp_path, capsys):
+    report = report_of(plain_run(own_trl_trainer()), tmp_path, capsys)
+    assert report["verdict"] == "partly-guarded"
+    assert [name.rpartition(".")[2] for name in report["unwatched_trainers"]] == ["Unknown"]
+
+
+def test_a_plain_transformers_trainer_does_not_count(tmp_path, capsys):
+    report = report_of(plain_run(transformers.Trainer), tmp_path, capsys)
+    assert (report["verdict"], report["unwatched_trainers"]) == ("no-guard-ran", {})
+
+
+def test_clean_says_what_was_watched(tmp_path, capsys):
+    grpo = report_of(rig.training("GRPO", PROMPTS, given={"reward_funcs": rig.alternating}), tmp_path / "a", capsys)
+    dpo = report_of(rig.training("DPO", PAIRS[1:]), tmp_path / "b", capsys)
+    assert (grpo["verdict"], dpo["verdict"]) == ("clean", "clean")
+    assert "rewards" in grpo["watched"]
+    assert "datasets" in dpo["watched"] and "rewards" not in dpo["watched"]

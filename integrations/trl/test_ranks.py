@@ -1,0 +1,41 @@
+"""Two ranks under torchrun, on gloo."""
+
+import json
+
+import pytest
+import torch
+
+from integrations import proof
+
+pytestmark = pytest.mark.processes
+
+
+def launch(folder, activation):
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={proof.free_port()}", "-m", "integrations.trl.two_ranks", folder, activation]
+    variables = {"RLGUARD": 1, "RLGUARD_LOG_DIR": folder / "logs"} if activation == "variable" else {}
+    done = proof.python(*command, variables=variables, bugs=activation == "install")
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(folder / f"{rank}.pt") for rank in (0, 1))
+    assert proof.bits([run["weights"] for run in first["runs"]]) == proof.bits([r["weights"] for r in second["runs"]])
+    assert all(run["moved"] and run["weights"].isfinite().all() for run in first["runs"])
+    assert first["lengths"] == second["lengths"] == [((3, 3, 3, 3), (0, 0, 1, 1))]
+    return done.stderr, [[run["rows"] for run in saved["runs"]] for saved in (first, second)]
+
+
+def test_both_ranks_make_the_same_repairs_and_one_says_so(tmp_path):
+    printed, rows = launch(tmp_path, "variable")
+    assert rows == [[8, 4]] * 2
+    assert printed.count("rlguard[non-finite-reward]") == printed.count("rlguard[identical-pair]") == 1
+    assert "step 1; rank 1; batch row 4; dataset row" in printed
+    report = json.loads(proof.python("-m", "rlguard", "report", tmp_path / "logs", "--json").stdout)
+    assert [(rule["rule"], rule["rows"], rule["ranks"]) for rule in report["rules"]] == [
+        ("non-finite-reward", 0, [0, 1]),
+        ("identical-pair", 1, [0, 1]),
+    ]
+
+
+def test_no_rank_drops_a_pair_if_the_guard_fails_on_one(tmp_path):
+    printed, rows = launch(tmp_path, "install")
+    assert rows == [[8, 4, 9]] * 2
+    assert "so no rank drops any" in printed
