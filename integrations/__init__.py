@@ -10,7 +10,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     OMP_NUM_THREADS="1",
-    # Without CUDA, SkyRL would start a Ray cluster by itself. Only the `ray_sandbox` fixture may.
+    # Without CUDA, SkyRL would start a Ray cluster by itself. Only ray_sandbox.py may.
     RAY_ENABLE_AUTO_CONNECT="0",
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 import rlguard
 from integrations import proof
+from integrations import ray_sandbox as sandboxes
 from rlguard.runtime import log
 from rlguard.runtime.settings import VARIABLES
 
@@ -18,7 +19,7 @@ settings.load_profile("seeded")
 
 _cache = tempfile.TemporaryDirectory(prefix="rlguard-datasets-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
-for _name in VARIABLES:
+for _name in (*VARIABLES, "RAY_ADDRESS"):
     os.environ.pop(_name, None)
 
 _outcomes = Counter()
@@ -37,6 +38,12 @@ def contained_errors_fail_the_test(monkeypatch):
     rlguard.uninstall()
     if errors:
         raise errors[0]
+
+
+@pytest.fixture
+def ray_sandbox():
+    with sandboxes.opened() as sandbox:
+        yield sandbox
 
 
 def pytest_runtest_logreport(report):

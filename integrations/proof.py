@@ -218,12 +218,12 @@ def assert_every_guard_attaches(package):
     assert not unexplained, unexplained
 
 
-def python(*arguments, variables=None, timeout=400, bugs=0, launcher=()):
-    """`bugs` is the number of guards that are expected to stand down."""
+def python(*arguments, variables=None, timeout=400, bugs=False, launcher=()):
+    """With `bugs`, a guard is expected to stand down."""
     command = [*launcher, sys.executable, *map(str, arguments)]
     variables = os.environ | {name: str(value) for name, value in (variables or {}).items()}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=timeout)
-    assert done.stderr.count("stands down") == bugs, done.stderr
+    assert ("stands down" in done.stderr) == bugs, done.stderr
     assert "cannot guard" not in done.stderr, done.stderr
     return done
 

@@ -36,5 +36,6 @@ def assert_repaired(groups, advantages):
 
     sound = [number for number, rewards in enumerate(groups) if all(map(math.isfinite, rewards))]
     kept, alone = [each for number in sound for each in repaired[number]], advantages([groups[n] for n in sound])
-    assert kept == pytest.approx(alone, abs=1e-4), (kept, alone)
+    # Not exact: up to TRL 1.0, a batch is scaled a second time, with a second 1e-4 in the divisor.
+    assert kept == pytest.approx(alone, rel=2e-3, abs=1e-4), (kept, alone)
     assert not any(each for number, given in enumerate(repaired) if number not in sound for each in given), repaired

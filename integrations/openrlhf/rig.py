@@ -40,9 +40,9 @@ def pairs(
     return cls(table(rows), tokenizer or proof.tokenizer(), length, keys, **{"num_processors": None} | options)
 
 
-def sft(rows, length=32, *, chat=False, output_key="output", **options):
+def sft(rows, length=32, *, chat=False, output_key="output", cls=SFTDataset, **options):
     keys = strategy(input_key="input", output_key=output_key, apply_chat_template=chat)
-    return SFTDataset(table(rows), proof.tokenizer(), length, keys, num_processors=None, **options)
+    return cls(table(rows), proof.tokenizer(), length, keys, num_processors=None, **options)
 
 
 def items(dataset):

@@ -49,6 +49,18 @@ def test_a_spoiled_group_does_not_move_the_others_through_whitening(estimator):
     assert [value for value, _ in by_door(shown.result)[1]] == pytest.approx([value for value, _ in alone], abs=1e-5)
 
 
+@pytest.mark.parametrize("options", [{}, rig.fully_async()])
+def test_five_steps_with_no_usable_reward_stop_the_run(options):
+    error = proof.guarded(training(**options, rows=12, score=lambda *_: math.nan)).result.error
+    assert "5 steps in a row" in str(error) and "step 5" in str(error)
+    assert len(proof.guarded(training(**options, rows=8, score=lambda *_: math.nan)).result) == 4
+
+
+def test_a_finding_gives_the_row_of_the_users_file():
+    action = training(rows=5, long=[0], score=lambda row, attempt: math.nan if row == 3 else float(attempt % 2))
+    assert prove(action, "non-finite-reward", "fix", "dataset row 3").finding.details["source_rows"] == [3]
+
+
 def test_the_repaired_batch_gives_a_finite_gradient_in_skyrls_own_loss():
     losses = __import__(
         "skyrl_train.utils.ppo_utils" if LEGACY else "skyrl.backends.skyrl_train.utils.ppo_utils", fromlist=["_"]

@@ -33,9 +33,9 @@ def parquet(rows):
     return path
 
 
-def dataset(rows, tokenizer=None, **settings):
+def dataset(rows, tokenizer=None, cls=rl_dataset.RLHFDataset, **settings):
     defaults = {"max_prompt_length": 64, "filter_overlong_prompts_workers": 1 if STACKS_LISTS else None}
-    return rl_dataset.RLHFDataset(parquet(rows), tokenizer or proof.tokenizer(), OmegaConf.create(defaults | settings))
+    return cls(parquet(rows), tokenizer or proof.tokenizer(), OmegaConf.create(defaults | settings))
 
 
 def config(*overrides):

@@ -176,6 +176,20 @@ def test_concat_leaves_its_parts_as_they_were():
     assert parts[0].non_tensor_batch["x"].shape == (2, 1)
 
 
+def test_the_union_of_text_columns():
+    def union(names):
+        parts = [DataProto.from_dict({"x": torch.ones(2)}, {"name": np.array(each)}) for each in (["a", "b"], names)]
+        return rig.contents(parts[0].union(parts[1]))
+
+    if not isinstance(proof.outcome(lambda: union(["a", "b"])), proof.Crash):
+        proof.fixed_upstream(lambda: union(["a", "b"]), "ragged-column for text in a union")
+        return
+    shown = prove(lambda: union(["a", "b"]), "ragged-column", "fix", "'name'")
+    assert shown.bare.is_a(TypeError)
+    assert shown.result["columns"]["name"].tolist() == ["a", "b"]
+    prove(lambda: union(["a", "c"]), "malformed-batch", "raise", "'name'")
+
+
 def test_concat_after_make_iterator():
     def action():
         whole = DataProto.from_dict({"t": torch.ones(4)}, {"x": cells([[1], [2], [3], [4, 5]])})

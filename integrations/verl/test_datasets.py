@@ -71,6 +71,11 @@ def test_a_null_prompt_with_the_filter_off():
     assert isinstance(prove(read, "malformed-row", "raise", "'prompt' is null", "row 1").bare, proof.Crash)
 
 
+def test_a_text_prompt_with_the_filter_off():
+    action = loading([{"prompt": "Hi"}] * 2, filter_overlong_prompts=False)
+    assert prove(action, "malformed-row", "raise", "'prompt'", "[{'role': 'user'").bare == 2
+
+
 def test_iteration_to_the_end_is_no_fault():
     assert untouched(lambda: len(list(rig.dataset([SHORT] * 2)))) == 2
 

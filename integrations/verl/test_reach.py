@@ -40,7 +40,8 @@ def test_ray_tasks_and_actors(ray_sandbox, tmp_path, activation, cluster):
         # What `ray job submit` sets for its driver. The command itself needs the dashboard.
         job = {"runtime_env": {"env_vars": {"RLGUARD": "1"}}, "metadata": {}}
         variables["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(job)
-    done = ray_sandbox.drive(activation, tmp_path, variables=variables)
+    options = json.dumps(ray_sandbox.init_options())
+    done = ray_sandbox.python("-m", "integrations.verl.ray_driver", options, activation, tmp_path, variables=variables)
     assert done.returncode == 0, done.stderr
     (result,) = [line for line in done.stdout.splitlines() if line.startswith("RESULT")]
     assert json.loads(result.removeprefix("RESULT")) == {"task": ["kept", ["warn"]], "actor": ["malformed-batch", True]}

@@ -9,7 +9,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from verl import DataProto
-from verl.trainer.ppo import metric_utils, ray_trainer
+from verl.trainer.ppo import core_algos, metric_utils, ray_trainer
 from verl.workers import reward_manager
 
 from integrations import proof
@@ -46,6 +46,29 @@ def test_every_group_spoiled(estimator):
     assert not result["advantages"].any()
     assert result["returns"].equal(batch.batch["values"])
     assert batch.batch["token_level_scores"].isfinite().all()
+
+
+def test_five_steps_with_no_usable_reward_stop_the_run():
+    def steps(count):
+        return lambda: [advantages(rollouts([math.nan] * 4, "aabb")) for _ in range(count)]
+
+    assert "5 batches in a row" in str(proof.guarded(steps(5)).result.error)
+    assert len(proof.guarded(steps(4)).result) == 4
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_diverged_model_is_not_blamed_on_the_reward_function(declared):
+    def action():
+        batch = rollouts(HEALTHY, "aabb")
+        batch.batch["ref_log_prob"] = batch.batch["old_log_probs"].clone()
+        batch.batch["old_log_probs"][0] = math.nan
+        batch, _ = ray_trainer.apply_kl_penalty(batch, core_algos.FixedKLController(0.1))
+        settings = OmegaConf.merge(rig.ALGORITHM, {"use_kl_in_reward": True} if declared else {})
+        return ray_trainer.compute_advantage(batch, "grpo", config=settings).batch["advantages"]
+
+    shown = prove(action, "non-finite-reward", "warn", "a model has diverged")
+    assert shown.result[:2].isnan().all()
+    assert not any("reward function" in finding.message for finding in shown.findings)
 
 
 def test_a_spoiled_group_under_pf_ppo():
@@ -142,16 +165,20 @@ def test_only_empty_responses():
         prove(metrics, "empty-response", "warn")
 
 
+def unpadded_output(ids):
+    def action():
+        from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
+
+        fields = {"prompt_ids": [1], "response_ids": ids, "response_mask": ids, "reward_score": 1.0}
+        return AgentLoopOutput(**fields, metrics=AgentLoopMetrics(), extra_fields={}).as_dict()
+
+    return action
+
+
 @needs(VERSION >= (0, 8), "unpadded agent loop output")
 def test_an_empty_response_in_v1():
-    from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
-
-    def output(ids):
-        fields = {"prompt_ids": [1], "response_ids": ids, "response_mask": ids, "reward_score": 1.0}
-        return lambda: AgentLoopOutput(**fields, metrics=AgentLoopMetrics(), extra_fields={}).as_dict()
-
-    assert prove(output([]), "empty-response", "raise").bare.is_a(IndexError)
-    untouched(output([1]))
+    assert prove(unpadded_output([]), "empty-response", "raise").bare.is_a(IndexError)
+    untouched(unpadded_output([1]))
 
 
 def managing(kind, scores):
@@ -250,19 +277,20 @@ def test_one_missing_score_in_an_agent_loop():
     untouched(keys([None, None]))
 
 
-@needs(HAS_REWARD_LOOP, "reward loop")
-def test_the_reward_loop():
+async def in_reward_loop(reward):
     from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
     from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
-    async def score(reward):
-        worker = object.__new__(RewardLoopWorker)
-        worker.config = rig.config()
-        worker.reward_manager = NaiveRewardManager(worker.config, proof.tokenizer(), lambda **_: reward)
-        return await worker.compute_score(rollouts([0.0]))
+    worker = object.__new__(RewardLoopWorker)
+    worker.config = rig.config()
+    worker.reward_manager = NaiveRewardManager(worker.config, proof.tokenizer(), lambda **_: reward)
+    return await worker.compute_score(rollouts([0.0]))
 
-    assert prove(lambda: asyncio.run(score(None)), "malformed-reward", "raise").bare["reward_score"] is None
-    untouched(lambda: asyncio.run(score(np.float32(0.5))))
+
+@needs(HAS_REWARD_LOOP, "reward loop")
+def test_the_reward_loop():
+    assert prove(lambda: asyncio.run(in_reward_loop(None)), "malformed-reward", "raise").bare["reward_score"] is None
+    untouched(lambda: asyncio.run(in_reward_loop(np.float32(0.5))))
 
 
 def test_a_manager_that_threads_share_keeps_its_own_function():

@@ -1,11 +1,12 @@
 """Who called a guarded function, and whose code a method is."""
 
+import itertools
 from types import FrameType
 
 from rlguard.runtime import layers
 from rlguard.runtime.call import Call
 
-DECORATORS = ("rlguard", "torch", "contextlib")
+DECORATORS = ("rlguard", "torch", "contextlib", "ray")
 """The packages whose wrappers leave a method's meaning alone."""
 
 
@@ -32,6 +33,13 @@ def defined_in(method: object, *packages: str) -> bool:
     """Whether a method is the framework's own, and no override or patch whose behaviour is unknown."""
     homes = [layers.home(layer).partition(".")[0] for layer in layers.of(method)]
     return bool(homes) and homes[-1] in packages and all(home in packages or home in DECORATORS for home in homes)
+
+
+def has_last_word(call: Call) -> bool:
+    """False if the method's result goes on through a mixin or a patch that rlguard has not wrapped."""
+    method = getattr(call.instance, call.target.function_name)
+    harmless = itertools.takewhile(lambda layer: layers.home(layer).partition(".")[0] in DECORATORS, layers.of(method))
+    return any(getattr(layer, "__wrapped__", None) is call.wrapped for layer in harmless)
 
 
 def first_override(owner: object, names: tuple[str, ...], *packages: str) -> str:

@@ -6,7 +6,6 @@ Nothing here changes the call. The `with_` methods describe a change, and the ru
 import abc
 import functools
 import inspect
-import itertools
 import sys
 import traceback
 from collections import Counter
@@ -82,6 +81,11 @@ class Call(abc.ABC):
         return self._site.target
 
     @property
+    def wrapped(self) -> Any:
+        """What this hook's wrapper is around."""
+        return self._site.original
+
+    @property
     def function(self) -> Any:
         """The guarded function without any wrapper."""
         return layers.of(self._site.original)[-1]
@@ -110,11 +114,6 @@ class Call(abc.ABC):
     def wants(self, rule: Rule) -> bool:
         """False if the user switched the rule off, so that a costly check can be spared."""
         return settings.active is not None and settings.active.is_on(rule.name)
-
-    def has_last_word(self) -> bool:
-        """False if the method's result goes on through a mixin or a patch that rlguard has not wrapped."""
-        ours = itertools.takewhile(layers.is_ours, layers.of(getattr(self.instance, self.target.function_name)))
-        return any(layer.__wrapped__ is self._site.original for layer in ours)
 
     def callers(self) -> Iterator[FrameType]:
         """The frames above this call, nearest first, without rlguard's own."""

@@ -122,7 +122,7 @@ class ScoredBatch:
         return names
 
     def _users_code(self) -> str:
-        if not self._call.has_last_word():
+        if not _callers.has_last_word(self._call):
             return self._call.target.function_name
         losses = sys.modules[self._call.target.module].ppo_utils.PolicyLossType
         loss = self._call.instance.cfg.trainer.algorithm.policy_loss_type

@@ -57,7 +57,7 @@ def stop_reasons(call: Call) -> Steps:
 
 @advantages.also(*both("trainer:RayPPOTrainer.apply_reward_kl_penalty"), reads=["data"])
 def rewards_before_kl(call: Call) -> Steps:
-    if call.has_last_word():  # a subclass's own may put other rewards in their place
+    if _callers.has_last_word(call):  # a subclass's own may put other rewards in their place
         call.memory(call.instance)["before KL"] = call["data"]["rewards"].sum(dim=-1).tolist()
     yield None
 

@@ -21,7 +21,9 @@ def agent_loop(call: Call) -> Steps:
     # A step-wise loop does not crash. It returns no step, and the prompt is missing from the batch.
     if (tokens or 0) > limit or getattr(call.result, "step_outputs", None) == []:
         row, where = _find(call)
-        yield malformed_row.prompt_too_long(row, where, tokens, "generator.max_input_length", limit)
+        # With one turn, SkyRL insists that the two are equal, and derives the second from the first.
+        setting = "trainer.max_prompt_length" if call.instance.max_turns == 1 else "generator.max_input_length"
+        yield malformed_row.prompt_too_long(row, where, tokens, setting, limit)
 
 
 @agent_loop.also(*both("trainer:RayPPOTrainer.train"), subclasses=True)

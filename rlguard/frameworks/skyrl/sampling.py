@@ -36,8 +36,8 @@ def replacing(call: Call) -> Steps:
     """SkyRL overwrites a tied group row by row, though in a step-wise run the two groups may differ in size."""
     given = call["uids"]
     yield RUN
-    _, uids, keep_sampling = call.result
-    if not keep_sampling and asserts_whole_batches(call):
+    output, uids, keep_sampling = call.result
+    if not keep_sampling and asserts_whole_batches(call) and not _merging_restores(call, output, given):
         by_uid = {given[rows[0]]: rows for rows in groups.by_id(given)}
         # Even where SkyRL works in place, it leaves the rows that it copies from as they were.
         chosen = [by_uid[uids[rows[0]]] for rows in by_uid.values()]
@@ -60,6 +60,14 @@ def count_batches(call: Call) -> Steps:
     yield RUN
     if call.outer:
         call.outer.notes["filled"] = call.outer.notes.get("filled", False) or not call.result[2]
+
+
+def _merging_restores(call: Call, output: Any, uids: Sequence[str]) -> bool:
+    """Merging takes the uids from the trajectory ids, which older releases do not overwrite."""
+    if [each.instance_id for each in output.get("trajectory_ids") or ()] != list(uids):
+        return False
+    configs = (getattr(frame.f_locals.get("self"), "cfg", None) for frame in call.callers())
+    return next((bool(cfg.generator.merge_stepwise_output) for cfg in configs if cfg is not None), False)
 
 
 def _consecutive_groups(call: Call, output: Any, uids: Sequence[str]) -> list[list[int]]:

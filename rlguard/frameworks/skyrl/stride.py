@@ -35,7 +35,7 @@ def at_start(call: Call) -> Steps:
 def at_each_step(call: Call) -> Steps:
     yield RUN
     trainer, entries = call.instance, call["entries"]
-    if len(call.result) < len(entries) and call.has_last_word():
+    if len(call.result) < len(entries) and _callers.has_last_word(call):
         groups = {model: getattr(trainer, f"{model}_model", None) for model in _MODELS}
         sizes = {model: group.actor_infos[0].rank.dp_size for model, group in groups.items() if group is not None}
         yield _check(trainer.cfg, len(entries), sizes or {"combined": trainer.dispatch.get_lcm_dp_size()}, False)

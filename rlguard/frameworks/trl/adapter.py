@@ -43,7 +43,7 @@ def rewards(call: Call) -> Steps:
     batch.frame = next((frame for frame in call.callers() if frame.f_code.co_name == GENERATE), None)
     batch.by_function = call.result
     # Otherwise the user's code may yet change the rewards, or cope with them, so the outcome is awaited.
-    if not (call.has_last_word() and _origin.is_stock(trainer, GENERATE) and batch.is_readable()):
+    if not (_callers.has_last_word(call) and _origin.is_stock(trainer, GENERATE) and batch.is_readable()):
         return
 
     def leave_out(rows: Sequence[int]) -> Edits:
@@ -79,7 +79,7 @@ def _announce(call: Call, batch: GenerationBatch) -> Steps:
     fields: dict[str, Any] = (batch.announced or batch.fields()) | {
         "baseline": "group" if trls else "own",
         "advantages": functools.partial(batch.advantages, result, trls),
-        "users_code": lambda: _origin.users_code(trainer, *_LOSS) if call.has_last_word() else GENERATE,
+        "users_code": lambda: _origin.users_code(trainer, *_LOSS) if _callers.has_last_word(call) else GENERATE,
     }
     zero = {Remedy.ZERO: functools.partial(batch.zero, result)}
     if not batch.announced:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rlguard.events import EarlyRollouts, Rollouts
+from rlguard.frameworks import _callers
 from rlguard.frameworks.trl import _origin, _scores
 from rlguard.frameworks.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, moved
 from rlguard.rules.repairs import Edits, Remedy
@@ -59,7 +60,9 @@ def sdpo(call: Call) -> Steps:
         ranks=[row * ranks // size for row in range(size)] if ranks > 1 else None,
         training=training,
         other_signal=True,
-        users_code=lambda: _origin.users_code(trainer, *later) if call.has_last_word() else "_calculate_rewards",
+        users_code=lambda: (
+            _origin.users_code(trainer, *later) if _callers.has_last_word(call) else "_calculate_rewards"
+        ),
     )
     yield Emit(event, {Remedy.LEAVE_OUT: lambda rows: call.with_result(_scores.unscored(by_function, rows))})
 

@@ -23,7 +23,7 @@ _BATCH_MANAGER = "BatchRewardManager"
     reads=["data", "return_dict"],
     local_names=[_INFO],
     run_of=instance,
-    users_code=lambda call: "" if call.has_last_word() else "reward manager",
+    users_code=lambda call: "" if _callers.has_last_word(call) else "reward manager",
 )
 def reward_manager(call: Call) -> Steps:
     """The managers append each key's values to a list, which ends up too short to say whose they are."""
@@ -54,7 +54,7 @@ def before_each_row(call: Call) -> Steps:
 @reward_manager.also(f"verl.workers.reward_manager.batch:{_BATCH_MANAGER}.verify", inner=True)
 def all_scores(call: Call) -> Steps:
     yield RUN
-    if call.outer and call.has_last_word():
+    if call.outer and _callers.has_last_word(call):
         call.outer.notes["scores"] = call.result
 
 

@@ -43,7 +43,7 @@ def all_rewards(call: Call) -> Steps:
 @guard(Target("verl.experimental.reward_loop.reward_loop:RewardLoopWorker.compute_score", "0.7.1"), rules=RULES)
 def reward_loop(call: Call) -> Steps:
     yield RUN
-    if call.has_last_word():
+    if _callers.has_last_word(call):
         yield malformed_reward.check_one(call.result.get("reward_score", 0.0), REWARD_FUNCTION)
 
 

@@ -1,5 +1,6 @@
 """Training sets smaller than a batch, in the older trainers and in V1."""
 
+from rlguard.frameworks import _callers
 from rlguard.rules import zero_steps
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
@@ -18,7 +19,7 @@ def data_loader(call: Call) -> Steps:
     loader = getattr(trainer, "train_dataloader", None)
     if loader is None or trainer.config.trainer.get("val_only", False):
         return
-    if call.error is None and not call.has_last_word():  # a subclass may go on to build another loader
+    if call.error is None and not _callers.has_last_word(call):  # a subclass may go on to build another loader
         return
     rows, batch_size = len(trainer.train_dataset), trainer.config.data.train_batch_size
     if getattr(trainer, "steps_per_epoch", None) == 0:

@@ -1,0 +1,27 @@
+"""A bug in any guard or rule costs one warning, and never the run."""
+
+from integrations import containment
+from integrations.skyrl import rig
+from integrations.skyrl.rig import training
+
+# They need GPU workers, or the entry point's Ray cluster.
+OUT_OF_REACH = {"skyrl.coverage.supervised_trainer", "skyrl.datasets.entry_point"}
+
+
+def test_each_hook_in_turn(contained_errors_fail_the_test):
+    actions = [
+        training({"algorithm__dynamic_sampling__type": "filter", "eval_interval": 1}, rows=2, evals=(2,)),
+        training(
+            {
+                "algorithm__dynamic_sampling__type": "replace",
+                "algorithm__use_kl_in_reward": True,
+                "algorithm__use_kl_loss": False,
+            },
+            rows=2,
+        ),
+    ]
+    assert containment.break_each_hook(rig.PACKAGE, actions, contained_errors_fail_the_test) <= OUT_OF_REACH
+
+
+def test_each_check_in_turn(contained_errors_fail_the_test):
+    containment.break_each_check(training(rows=2), contained_errors_fail_the_test)

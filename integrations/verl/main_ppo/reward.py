@@ -1,0 +1,16 @@
+"""The job's custom reward function. A row's `fault` makes it go wrong."""
+
+import math
+import zlib
+
+_answered = {}
+
+
+def compute_score(solution_str, extra_info, **_):
+    fault, ticket = extra_info["fault"], object()
+    first_of_its_group = _answered.setdefault(extra_info["index"], ticket) is ticket  # it runs in several threads
+    if fault == "NaN everywhere" or (fault == "one NaN" and first_of_its_group):
+        return math.nan
+    if fault == "one None" and first_of_its_group:
+        return None
+    return zlib.crc32(solution_str.encode()) % 64 / 64

@@ -1,0 +1,55 @@
+"""A bug in any guard or rule costs one warning. test_main_ppo.py breaks them all at once in the whole command."""
+
+import asyncio
+
+import numpy as np
+from torch.utils.data import DataLoader
+from verl import DataProto
+from verl.trainer.ppo import metric_utils
+from verl.utils.dataset import rl_dataset
+from verl.utils.tracking import Tracking
+from verl.workers import reward_manager
+
+from integrations import containment, proof
+from integrations.verl import rig, test_datasets, test_rewards
+from integrations.verl.rig import VERSION
+
+# It needs the transfer queue, which lives in Ray.
+OUT_OF_REACH = {"verl.adapter.queued_batch"}
+
+
+def load():
+    rows = DataLoader(rig.dataset([test_datasets.SHORT] * 2), 2, collate_fn=rl_dataset.collate_fn)
+    return len(DataProto.from_single_dict(next(iter(rows)) | {"ids": rig.rollouts([0.0] * 2).batch["prompts"]}))
+
+
+def step():
+    batch = DataProto.concat([rig.rollouts([0.0, 1.0], "aa"), rig.rollouts([0.5, 0.25], "bb")])
+    batch = batch.union(
+        DataProto(non_tensor_batch={"accuracy": np.copy(batch.non_tensor_batch["accuracy"])}, batch=batch.batch)
+    )
+    batch = next(batch.make_iterator(4, 1))
+    for manager in (
+        reward_manager.NaiveRewardManager(proof.tokenizer(), 0, lambda ground_truth, **_: float(ground_truth)),
+        reward_manager.BatchRewardManager(proof.tokenizer(), 0, lambda ground_truths, **_: list(ground_truths)),
+    ):
+        batch.batch["token_level_rewards"] = manager(batch, return_dict=True)["reward_tensor"]
+    advantages = rig.advantages(batch)
+    metrics = metric_utils.compute_data_metrics(batch, use_critic=False)
+    Tracking("project", "run", "console").log(metrics, 1)
+    return advantages, metrics
+
+
+def rollout():
+    batch = test_rewards.worker_batch(test_rewards.RICH, test_rewards.RICH)
+    return rig.contents(batch), asyncio.run(test_rewards.in_reward_loop(0.5))
+
+
+def test_each_hook_in_turn(contained_errors_fail_the_test):
+    actions = [load, lambda: test_datasets.older_trainer(4), step]
+    actions += [rollout] * test_rewards.HAS_REWARD_LOOP + [test_rewards.unpadded_output([1])] * (VERSION >= (0, 8))
+    assert containment.break_each_hook("verl", actions, contained_errors_fail_the_test) <= OUT_OF_REACH
+
+
+def test_each_check_in_turn(contained_errors_fail_the_test):
+    containment.break_each_check(step, contained_errors_fail_the_test)
