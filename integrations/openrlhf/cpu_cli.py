@@ -22,6 +22,8 @@ _FLAT = {
     "train.batch_size": "train_batch_size",
     "train.micro_batch_size": "micro_train_batch_size",
     "ckpt.output_dir": "save_path",
+    "ckpt.path": "ckpt_path",
+    "ckpt.load_enable": "load_checkpoint",
 }
 _real_initialize = deepspeed.initialize
 _real_mesh = device_mesh.init_device_mesh

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import openrlhf.datasets
 from datasets import Dataset
 from openrlhf.datasets import RewardDataset, SFTDataset
 
@@ -10,6 +11,7 @@ from integrations import proof
 VERSION = proof.version("openrlhf")
 DOTTED = VERSION >= (0, 10, 4)
 MAX_LEN = "--data.max_len" if DOTTED else "--max_len"
+HAS_KTO = hasattr(openrlhf.datasets, "UnpairedPreferenceDataset")
 LONG = " over the time" * 20
 
 
@@ -43,6 +45,11 @@ def pairs(
 def sft(rows, length=32, *, chat=False, output_key="output", cls=SFTDataset, **options):
     keys = strategy(input_key="input", output_key=output_key, apply_chat_template=chat)
     return cls(table(rows), proof.tokenizer(), length, keys, num_processors=None, **options)
+
+
+def unpaired(rows):
+    keys = strategy(input_key="input", output_key="output", label_key="label")
+    return openrlhf.datasets.UnpairedPreferenceDataset(table(rows), proof.tokenizer(), 32, keys, num_processors=None)
 
 
 def items(dataset):

@@ -139,14 +139,10 @@ def test_zero_pad_sequences():
     untouched(padding(torch.tensor([[1]]), torch.zeros(1, 0).long()))
 
 
-@needs(hasattr(openrlhf_datasets, "UnpairedPreferenceDataset"), "KTO")
+@needs(rig.HAS_KTO, "KTO")
 def test_long_prompts_in_kto():
-    def action():
-        rows = rig.table([ANSWERED | {"label": 1}, ANSWERED | {"input": LONG, "label": 0}])
-        keys = rig.strategy(input_key="input", output_key="output", label_key="label")
-        return len(openrlhf_datasets.UnpairedPreferenceDataset(rows, proof.tokenizer(), 32, keys, num_processors=None))
-
-    assert prove(action, "dropped-rows", "warn", "row 1").bare == 1
+    rows = [ANSWERED | {"label": 1}, ANSWERED | {"input": LONG, "label": 0}]
+    assert prove(lambda: len(rig.unpaired(rows)), "dropped-rows", "warn", "row 1").bare == 1
 
 
 def test_fewer_ppo_prompts_than_a_rollout_batch():

@@ -60,6 +60,16 @@ def test_rlguards_own_drops_are_counted_when_too_few_remain():
     assert "2 rows" in str(error) and "rlguard dropped 2 identical pairs" in str(error)
 
 
+def test_switched_on_at_a_resume_with_no_step_left(tmp_path):
+    rows, flags = [CUT] * 8 + GOOD[:8], {"ckpt__path": tmp_path}
+    training("dpo", rows, ckpt__save_steps=3, **flags)()
+    resume = training("dpo", rows, ckpt__load_enable=True, **flags)
+    assert resume()
+    error = proof.guarded(resume).result.error
+    assert error.rule == "zero-steps"
+    assert "step 3" in str(error) and "dropped 8" in str(error)
+
+
 def test_a_batch_below_the_micro_batch():
     shown = prove(training("dpo", GOOD[:8], train__batch_size=2), "zero-steps", "raise", "a multiple of 4")
     assert isinstance(shown.bare, Crash)

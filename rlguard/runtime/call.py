@@ -117,9 +117,11 @@ class Call(abc.ABC):
 
     def callers(self) -> Iterator[FrameType]:
         """The frames above this call, nearest first, without rlguard's own."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:  # traceback.walk_stack works out each line number, which is slow in a long function
             if not frame.f_globals.get("__name__", "").startswith("rlguard."):
                 yield frame
+            frame = frame.f_back
 
     def crash_locals(self) -> Mapping[str, Any]:
         """The local variables of the original, and of the functions defined in it, as they were when it raised."""
