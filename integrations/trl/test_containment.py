@@ -8,6 +8,8 @@ SCORED = {"given": {"reward_funcs": rig.alternating}, "max_steps": 1}
 TEXTS = [{"text": "Go left"}] * 4
 # They need a vLLM server, CUDA, or a vocabulary that suits SDPO's templates.
 OUT_OF_REACH = ("async_", "paged_generation", "sdpo")
+# It runs only after a drop, which a healthy run does not have.
+AFTER_A_REPAIR = "customised_later"
 
 
 def resumed():
@@ -29,7 +31,7 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
         *[training("OnlineDPO", PROMPTS, **SCORED)] * (VERSION >= (0, 23)),
     ]
     unreached = containment.break_each_hook("trl", actions, contained_errors_fail_the_test)
-    expected = (*OUT_OF_REACH, *["online_dpo"] * (VERSION < (0, 23)))
+    expected = (*OUT_OF_REACH, AFTER_A_REPAIR, *["online_dpo"] * (VERSION < (0, 23)))
     assert [name for name in unreached if not any(part in name for part in expected)] == []
 
 

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
+from integrations import proof
 from integrations.proof import untouched_in_every_mode as untouched
 from integrations.trl import rig
 from integrations.trl.rig import VERSION, pair, training
@@ -48,6 +49,24 @@ def test_a_collator_that_the_subclass_sets():
             self.data_collator = Reversing(0)
 
     assert keeps_its_pairs(training("DPO", EQUAL, cls=Own))
+
+
+@pytest.mark.parametrize(
+    "customise",
+    [
+        lambda trainer: setattr(trainer, "data_collator", Reversing(0)),
+        lambda trainer: setattr(trainer, "compute_loss", lambda *args, **_: 2 * DPO.compute_loss(trainer, *args)),
+    ],
+)
+def test_a_collator_or_loss_that_is_assigned_later(customise):
+    def action():
+        trainer = rig.build("DPO", MIXED)
+        customise(trainer)
+        return rig.finish(trainer)
+
+    assert keeps_its_pairs(action)
+    assert "put them back" in proof.guarded(action).printed[-1]
+    assert proof.guarded(action, rules="identical-pair=fix").result.rows == 2
 
 
 def test_a_transform_that_makes_the_negatives():

@@ -1,7 +1,7 @@
 from collections.abc import Mapping, Sequence
 
 from rlguard.rules import dropped_rows
-from rlguard.rules.base import Fault, Rule
+from rlguard.rules.base import Fault, Rule, counted
 from rlguard.rules.dropped_rows import Reason
 from rlguard.rules.repairs import Plan, Repair
 
@@ -50,6 +50,17 @@ def check(
         details=dropped_rows.counts(reasons) if len(reasons) > 1 else {},
         repair=Repair(drop, f"dropped; {size - len(pairs)} remain", drops_rows=True) if drop else None,
         users_code=users_code,
+    )
+
+
+def dropped_too_early(count: int, users_code: str, put_back: Plan) -> Fault:
+    return Fault(
+        RULE,
+        what=f"{counted(count, 'dropped pair')} may still teach",
+        cause=f"your own {users_code} was set after the trainer was built, and comes after this check",
+        fix="none needed",
+        repair=Repair(put_back, "put them back"),
+        variant="put back",
     )
 
 

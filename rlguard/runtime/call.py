@@ -115,6 +115,10 @@ class Call(abc.ABC):
         """False if the user switched the rule off, so that a costly check can be spared."""
         return settings.active is not None and settings.active.is_on(rule.name)
 
+    def must_repair(self, rule: Rule) -> bool:
+        """True if the user asked for this rule's repair by name, which holds whatever code of theirs comes later."""
+        return settings.active is not None and settings.active.rules.get(rule.name) == "fix"
+
     def callers(self) -> Iterator[FrameType]:
         """The frames above this call, nearest first, without rlguard's own."""
         frame: FrameType | None = sys._getframe()

@@ -7,7 +7,7 @@ from typing import Any
 from rlguard.frameworks import _tables
 from rlguard.frameworks.trl import _origin, _splits
 from rlguard.frameworks.trl._splits import TRAIN, Split
-from rlguard.frameworks.trl._targets import COLLATOR, moved, stable
+from rlguard.frameworks.trl._targets import COLLATOR, in_transformers, moved, stable
 from rlguard.rules import empty_dataset, identical_pair
 from rlguard.rules.dropped_rows import Reason
 from rlguard.rules.repairs import Edits, set_attribute
@@ -90,6 +90,18 @@ def streamed_pairs(call: Call) -> Steps:
             yield identical_pair.in_batch(reason)
 
 
+@identical_pairs.also(in_transformers("trainer:Trainer.train"), rules=[identical_pair.RULE], run_of=instance)
+def customised_later(call: Call) -> Steps:
+    """People also assign a collator or patch the loss once the trainer is built, which is after the drop."""
+    trainer = call.instance
+    whole, kept = call.memory(trainer).get("tables", (None, None))
+    if kept is None or trainer.train_dataset is not kept:
+        yield NOT_OURS
+    elif (own := _users_code(call, kept)) and not call.must_repair(identical_pair.RULE):
+        put_back = [set_attribute(trainer, "train_dataset", whole)]
+        yield identical_pair.dropped_too_early(len(whole) - len(kept), own, lambda: put_back)
+
+
 def _check_table(call: Call, split: Split, truncation: _Truncation) -> Steps:
     trainer, table, size = call.instance, split.dataset, len(split.dataset)
     if not (columns := _columns(table.column_names)):
@@ -116,6 +128,7 @@ def _check_table(call: Call, split: Split, truncation: _Truncation) -> Steps:
         users_code=_users_code(call, table) if droppable else "",
     )
     if (yield fault):
+        call.memory(trainer)["tables"] = table, trainer.train_dataset
         yield empty_dataset.after_dropping(fault, fatal=True)
 
 
