@@ -57,7 +57,7 @@ def break_each_hook(package, actions, errors):
         reached = proof.guarded(lambda action=action: (action(), hooks_that_ran(package))).result[1]
         for hook in (hook for hook in reached if hook not in done):
             for failing in (fails_before, fails_after):
-                with mock.patch.object(hook, "body", failing(hook.body)):
+                with mock.patch.multiple(hook, body=failing(hook.body), only_if_it_raises=_raise_bug):
                     _assert_contained(action, bare, errors, f"{hook.name} {failing.__name__}")
         done.update(reached)
     attached = {binding.hook for binding in registry.bindings_of(package) if binding.state == "active"}

@@ -126,9 +126,9 @@ class Rollouts(Event):
 
 
 class EarlyRollouts(Rollouts):
-    """A batch at the earliest point at which its rewards are final, for a repair that must precede the advantages.
+    """A batch for a repair that must precede the estimator. It also comes for evaluation and for discarded batches.
 
-    Those are filled in only if they could not be awaited. It also comes for evaluation and for discarded batches.
+    `advantages` is filled in if the estimator has run, because every reward was finite or the user's code came first.
     """
 
     training: Field[bool] = Field(True)

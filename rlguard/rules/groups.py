@@ -1,30 +1,46 @@
 """What the rules about rewards mean by a group and by a tie."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
 from rlguard.events import Rollouts
 
 
 def by_id(ids: Iterable[Hashable]) -> list[list[int]]:
-    groups: dict[Hashable, list[int]] = {}
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for row, group in enumerate(ids):
-        groups.setdefault(group, []).append(row)
+        groups[group].append(row)
     return list(groups.values())
 
 
 def tied(rollouts: Rollouts, groups: Iterable[list[int]]) -> list[list[int]]:
     """The groups of two or more rows whose rewards are finite, and all the same to the estimator."""
-    rewards = rollouts.rewards
-    scores: Sequence[Hashable] = rewards
-    if rollouts.scales_each_function and rollouts.rewards_by_function:
-        by_row = zip(*rollouts.rewards_by_function.values(), strict=True)
-        scores = [tuple(None if math.isnan(score) else score for score in row) for row in by_row]
-    return [
-        rows
-        for rows in groups
-        if len(rows) > 1 and len({scores[row] for row in rows}) == 1 and math.isfinite(rewards[rows[0]])
-    ]
+    rewards, found = rollouts.rewards, []
+    for rows in groups:
+        first = rewards[rows[0]]
+        for row in rows:
+            if rewards[row] != first:
+                break
+        else:
+            if len(rows) > 1 and math.isfinite(first) and _tied_in_each_function(rollouts, rows):
+                found.append(rows)
+    return found
+
+
+def _tied_in_each_function(rollouts: Rollouts, rows: list[int]) -> bool:
+    if not (rollouts.scales_each_function and rollouts.rewards_by_function):
+        return True
+    columns = rollouts.rewards_by_function.values()
+    return all(len({None if math.isnan(scores[row]) else scores[row] for row in rows}) == 1 for scores in columns)
+
+
+def starts_with_a_signal(rollouts: Rollouts) -> bool:
+    """Whether all rewards are finite, and those of the first group differ."""
+    rewards, ids = rollouts.rewards, rollouts.groups
+    return math.isfinite(sum(rewards)) and any(
+        reward != rewards[0] and group == ids[0] for reward, group in zip(rewards, ids, strict=True)
+    )
 
 
 def non_finite_rows(rollouts: Rollouts) -> list[int]:

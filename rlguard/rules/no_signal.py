@@ -34,17 +34,19 @@ def _cause_and_fix(rollouts: Rollouts) -> tuple[str, str] | None:
     if rollouts.all_masked:
         fix = f"raise {rollouts.names['max_length']}, or switch off {rollouts.names['mask_truncated']}"
         return "every completion was masked out of the loss", fix
-    if not rollouts.other_signal and _all_tied(rollouts):
+    if _all_tied(rollouts) and not rollouts.other_signal:
         fix = "check the reward function, and the prompts' difficulty"
         return "all responses to each prompt got the same reward", fix
     return None
 
 
 def _all_tied(rollouts: Rollouts) -> bool:
+    # One group with a signal settles it, and nearly always the first is one.
+    if groups.starts_with_a_signal(rollouts):
+        return False
     compared = groups.usable(rollouts)
     if compared and rollouts.baseline == "batch":
         compared = [[row for rows in compared for row in rows]]
-    # One group with a signal settles it, and nearly always the first is one.
     if not compared or not all(groups.tied(rollouts, [rows]) for rows in compared):
         return False
     # Any other estimator may make something of equal rewards, so its result decides.

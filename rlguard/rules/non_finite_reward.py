@@ -29,7 +29,8 @@ RULE = Rule(
 
 @RULE.on(EarlyRollouts, remembers=Streak)
 def check(rollouts: EarlyRollouts, streak: Streak) -> Iterator[Fault]:
-    yield from _diverged(rollouts)
+    if rollouts.kl_terms:
+        yield from _diverged(rollouts, rollouts.kl_terms)
     if math.isfinite(sum(rollouts.rewards)):
         if rollouts.training:
             streak.observe(False, rollouts.step)
@@ -64,8 +65,7 @@ def check(rollouts: EarlyRollouts, streak: Streak) -> Iterator[Fault]:
         )
 
 
-def _diverged(rollouts: EarlyRollouts) -> Iterator[Fault]:
-    terms = rollouts.kl_terms or ()
+def _diverged(rollouts: EarlyRollouts, terms: Sequence[float]) -> Iterator[Fault]:
     if rows := [
         row for row, term in enumerate(terms) if not math.isfinite(term) and math.isfinite(rollouts.rewards[row])
     ]:

@@ -25,13 +25,11 @@ NOISE = 1e-4
 
 @RULE.on(Rollouts)
 def check(rollouts: Rollouts) -> Iterator[Fault]:
-    # With any other baseline, or a KL term in the rewards, a tied group may have true advantages.
-    if rollouts.baseline != "group" or rollouts.kl_in_reward:
-        return
     tied = [row for rows in groups.tied(rollouts, groups.by_id(rollouts.groups)) for row in rows]
-    if not tied or (advantages := rollouts.advantages) is None:
+    # With any other baseline, or a KL term in the rewards, a tied group may have true advantages.
+    if not tied or rollouts.baseline != "group" or rollouts.kl_in_reward or (advantages := rollouts.advantages) is None:
         return
-    sizes = {row: size for row in tied if (size := abs(advantages[row] or 0)) > NOISE}
+    sizes = {row: abs(value) for row in tied if (value := advantages[row]) and abs(value) > NOISE}
     if not sizes:
         return
     scaling = rollouts.names.get("no_scaling")

@@ -3,7 +3,7 @@
 import functools
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from rlguard.events import FieldFailed
 from rlguard.runtime import checks, log, record, releases, settings
@@ -38,9 +38,8 @@ class Unit:
         self.failure = ""
         self.on_under: settings.Settings | None = None
         """The settings under which it was last found to be on, which spares a healthy call the question."""
-        self.under_way: ContextVar[Call | None] | None = None
-        if len(guard.hooks) > 1:
-            self.under_way = ContextVar(guard.hooks[0].name, default=None)
+        self.nests = len(guard.hooks) > 1
+        self.under_way: ContextVar[Call | None] = ContextVar(guard.hooks[0].name, default=None)
 
     def is_on(self) -> bool:
         active = settings.active
@@ -73,6 +72,12 @@ class Binding:
     def expected(self) -> bool:
         """Whether the installed release should have the target."""
         return self.target.since is not None and releases.is_at_least(self.target.package, self.target.since)
+
+    def can_wait(self, args: tuple[Any, ...]) -> object:
+        try:
+            return self.hook.only_if_it_raises and self.hook.only_if_it_raises(args, self.unit.under_way.get())
+        except Exception:  # unusual arguments are for the hook to look at
+            return False
 
     def status(self) -> GuardStatus:
         state, reason = self.state, self.reason

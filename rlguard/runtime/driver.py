@@ -40,11 +40,9 @@ class Driver(Call):
 
     def __enter__(self) -> "Driver":
         binding = self._binding
-        hook, under_way = binding.hook, binding.unit.under_way
-        if under_way is not None:
-            self._outer = under_way.get()
-            if hook.inner and self._outer is None:
-                return self
+        hook, unit = binding.hook, binding.unit
+        if unit.nests:
+            self._outer = unit.under_way.get()
         if hook.subclasses:
             if not self._args or id(self._args[0]) in binding.overridden:
                 return self
@@ -67,8 +65,8 @@ class Driver(Call):
         if hook.subclasses:
             self._claimed = True
             binding.overridden.add(id(self._args[0]))
-        if under_way is not None and not hook.inner:
-            self._token = under_way.set(self)
+        if unit.nests and not hook.inner:
+            self._token = unit.under_way.set(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:

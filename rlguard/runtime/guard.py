@@ -26,7 +26,7 @@ class Proceed(enum.Enum):
 RUN, ATTEMPT, NOT_OURS = Proceed
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Emit:
     event: Event
     remedies: Remedies = field(default_factory=dict)
@@ -63,6 +63,8 @@ class Hook:
     """Run around a subclass's override of the method instead, where there is one."""
     inner: bool = False
     """Run only within a call at another of the guard's hooks."""
+    only_if_it_raises: Callable[[tuple[Any, ...], Any], object] | None = None
+    """A glance at the positional arguments and the outer call, for a hot path. If true, only a crash runs the hook."""
     run_of: Callable[[Call], object] = lambda call: None
     """The trainer or dataset whose run this call belongs to. An inner hook belongs to that of its outer call."""
     users_code: Callable[[Call], str] = lambda call: ""

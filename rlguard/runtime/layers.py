@@ -1,7 +1,5 @@
 """The wrappers around a function: rlguard's, and other people's."""
 
-import itertools
-from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -11,14 +9,11 @@ _DEEPEST = 100
 
 def of(function: Any) -> list[Any]:
     """The function and what it wraps, from the outside in."""
-
-    def inwards(layer: Any) -> Iterator[Any]:
-        while layer is not None:
-            layer = getattr(layer, "__func__", layer)
-            yield layer
-            layer = getattr(layer, "__wrapped__", None)
-
-    return list(itertools.islice(inwards(function), _DEEPEST))
+    found: list[Any] = []
+    while function is not None and len(found) < _DEEPEST:
+        found.append(getattr(function, "__func__", function))
+        function = getattr(found[-1], "__wrapped__", None)
+    return found
 
 
 def home(layer: Any) -> str:

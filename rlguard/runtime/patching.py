@@ -101,19 +101,30 @@ def _wrap(owner: Any, binding: Binding) -> Any:
 
 def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., Any]:
     """A plain function: wrapt's proxies cannot be pickled, and torch.compile looks straight through them."""
-    site = Site(binding.target, original)
+    site, inner = Site(binding.target, original), binding.hook.inner
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        active = settings.active
-        if active is None or (active is not binding.unit.on_under and not binding.unit.is_on()):
+        active, unit = settings.active, binding.unit
+        if active is None or (active is not unit.on_under and not unit.is_on()):
             return original(*args, **kwargs)
+        if inner and unit.under_way.get() is None:
+            return original(*args, **kwargs)
+        if binding.hook.only_if_it_raises and binding.can_wait(args):
+            try:
+                result = original(*args, **kwargs)
+            except Exception:
+                with Driver(binding, site, args, kwargs) as call:
+                    raise
+                return call._result
+            binding.calls.add()
+            return result
         with Driver(binding, site, args, kwargs) as call:
             if not call._settled:
                 call._result = original(*call._args, **call._kwargs)
         return call._result
 
     async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-        if not binding.unit.is_on():
+        if not binding.unit.is_on() or (inner and binding.unit.under_way.get() is None):
             return await original(*args, **kwargs)
         with Driver(binding, site, args, kwargs) as call:
             if not call._settled:

@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import sys
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 from rlguard.events import Event
 from rlguard.rules.base import Fault
@@ -21,7 +21,7 @@ _UNCHANGED = "none; nothing was changed"
 _collected: list[Fault] | None = None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Scene:
     """Where a fault was found."""
 
@@ -31,6 +31,20 @@ class Scene:
     seconds: float = 0.0
     """How long the guarded call has taken, which shows how far apart the ranks may be."""
     event: Event | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class _Description:
+    """Made once, and only if it is needed: finding a row's source may read the whole dataset."""
+
+    fault: Fault
+    scene: Scene
+    outcome: str
+    made: tuple[str, dict[str, Any]] | None = None
+
+    def __call__(self) -> tuple[str, dict[str, Any]]:
+        self.made = self.made or wording.describe(self.fault, self.scene.place, self.scene.event, self.outcome)
+        return self.made
 
 
 PATIENCE = 30.0
@@ -83,14 +97,16 @@ def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
     outcome = "none; the repair failed, and nothing was changed"
     repaired = False
     try:
-        with contextlib.suppress(repairing.OriginalFailed):
-            edits = repair.plan()
-            if repair.drops_rows and not _ranks_agree(fault, scene):
-                outcome = "none; not every rank confirmed these same rows, so no rank drops any"
-            else:
-                repairing.apply(edits)
-                repaired, outcome = True, repair.done
-                scene.run.lost["rlguard"] += len(fault.rows) * repair.drops_rows
+        edits = repair.plan()
+        if repair.drops_rows and not _ranks_agree(fault, scene):
+            outcome = "none; not every rank confirmed these same rows, so no rank drops any"
+        else:
+            repairing.apply(edits)
+            repaired, outcome = True, repair.done
+            if repair.drops_rows:
+                scene.run.lost["rlguard"] += len(fault.rows)
+    except repairing.OriginalFailed:
+        pass
     finally:
         _report(fault, scene, "fix" if repaired else "warn", outcome)
     return repaired
@@ -114,7 +130,7 @@ def _effect_of_raising(scene: Scene) -> str:
 
 
 def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Describe:
-    describe = functools.cache(functools.partial(wording.describe, fault, scene.place, scene.event, outcome))
+    describe = _Description(fault, scene, outcome)
     if _collected is not None:
         _collected.append(fault)
         return describe

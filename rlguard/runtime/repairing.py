@@ -1,6 +1,5 @@
 """Applies a repair's edits: all of them, or none."""
 
-import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +14,16 @@ class OriginalFailed(Exception):
 
 
 def apply(edits: Edits) -> None:
-    with contextlib.ExitStack() as undo:
+    made: list[tuple[Edit, object]] = []
+    try:
         for edit in edits:
             before = _read(edit)
             _write(edit, edit.value)
-            undo.callback(_write, edit, before)
-        undo.pop_all()
+            made.append((edit, before))
+    except BaseException:
+        for edit, before in reversed(made):
+            _write(edit, before)
+        raise
 
 
 def _read(edit: Edit) -> object:

@@ -1,11 +1,12 @@
 """One generation batch of GRPO or RLOO, read from what TRL has computed. Its rows are those of all ranks."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from rlguard.events import Baseline
 from rlguard.frameworks import _advantages
 from rlguard.frameworks.trl import _origin, _scores
 from rlguard.rules.repairs import Edits, set_item
@@ -15,31 +16,36 @@ _EPSILON = 1e-4
 """What TRL adds to a standard deviation."""
 
 
-@dataclass
 class GenerationBatch:
-    trainer: Any
-    training: bool
     frame: FrameType | None = None
     """That of the method which makes the advantages. It keeps its variables after it has returned."""
     by_function: Any = None
     gathered_lengths: Any = None
     announced: dict[str, Any] | None = None
-    """The fields of the early event, if there was one. They hold the rewards as they were before any repair."""
+    """The fields of the early event, if it came before the estimator. They hold the rewards before any repair."""
+    result: Any = None
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.training: bool = trainer.model.training
+        self.ranks: int = trainer.accelerator.num_processes
 
     def variable(self, name: str) -> Any:
         return self.frame.f_locals.get(name) if self.frame else None
 
     def is_readable(self) -> bool:
         shape: Sequence[int] = getattr(self.by_function, "shape", ())
-        return len(shape) == 2 and shape[1] == len(self.trainer.reward_weights) and shape[0] > 0
+        return len(shape) == 2 and shape[1] == self.trainer.reward_weights.shape[0] and shape[0] > 0
+
+    def is_finite(self) -> bool:
+        return math.isfinite(sum(map(sum, self.by_function.tolist())))
 
     def fields(self) -> dict[str, Any]:
-        trainer, size = self.trainer, len(self.by_function)
-        group = trainer.num_generations
+        trainer, by_row, ranks = self.trainer, self.by_function.tolist(), self.ranks
+        size, group = len(by_row), trainer.num_generations
         if not self.training:
             group = getattr(trainer, "num_generations_eval", group)
-        ranks = trainer.accelerator.num_processes
-        return _scores.fields(trainer, self.by_function.tolist(), trainer.reward_weights.tolist()) | {
+        return _scores.fields(trainer, by_row, trainer.reward_weights.tolist()) | {
             "step": trainer.state.global_step + self.training,
             "groups": [row // group for row in range(size)],
             "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
@@ -61,27 +67,24 @@ class GenerationBatch:
         )
 
     def all_masked(self) -> bool:
-        clipped = self.trainer._metrics["train"].get("completions/clipped_ratio")
-        return bool(self.trainer.mask_truncated_completions and clipped and clipped[-1] == 1)
-
-    def has_trls_advantages(self, result: Any) -> bool:
-        """Whether TRL's own code made them, and a subclass around it has passed them on as they were."""
-        everyones, local = self.variable("all_process_advantages"), self._local_advantages(result)
-        if everyones is None or local is None or not _origin.is_trls_frame(self.trainer, GENERATE, self.frame):
+        if not self.trainer.mask_truncated_completions:
             return False
-        made = everyones[self._local.start : self._local.stop]
-        return bool(made.shape == local.shape and ((made == local) | (made.isnan() & local.isnan())).all())
+        clipped = self.trainer._metrics["train"].get("completions/clipped_ratio")
+        return bool(clipped and clipped[-1] == 1 and self._has_trls_advantages)
 
-    def advantages(self, result: Any, trls: bool) -> list[float | None] | None:
-        if trls:
+    def baseline(self) -> Baseline:
+        return "group" if self._has_trls_advantages else "own"
+
+    def advantages(self) -> list[float | None] | None:
+        if self._has_trls_advantages:
             return list(self.variable("all_process_advantages").tolist())
-        if (local := self._local_advantages(result)) is None:
+        if (local := self._local_advantages()) is None:
             return None
         return self._among_all_rows(_advantages.furthest_from_zero(local.reshape(len(local), -1), 1))
 
-    def zero(self, result: Any, rows: Sequence[int]) -> Edits:
+    def zero(self, rows: Sequence[int]) -> Edits:
         own = [row - self._local.start for row in rows if row in self._local]
-        return [set_item(result, "advantages", _advantages.zeroed(result["advantages"], own))]
+        return [set_item(self.result, "advantages", _advantages.zeroed(self.result["advantages"], own))]
 
     def finish_leaving_out(self, result: Any, rows: Sequence[int]) -> Edits:
         """Up to 1.0, TRL counts unscored rows as rewards of 0: in the batch's spread, and under RLOO's KL term."""
@@ -103,13 +106,23 @@ class GenerationBatch:
         return getattr(self.trainer, "multi_objective_aggregation", "") == "normalize_then_sum"
 
     @functools.cached_property
-    def _local(self) -> range:
-        accelerator = self.trainer.accelerator
-        size = len(self.by_function) // accelerator.num_processes
-        return range(accelerator.process_index * size, (accelerator.process_index + 1) * size)
+    def _has_trls_advantages(self) -> bool:
+        """Whether TRL's own code made them, and a subclass around it has passed them on as they were."""
+        if self.announced and self.frame:
+            return True
+        everyones, local = self.variable("all_process_advantages"), self._local_advantages()
+        if everyones is None or local is None or not _origin.is_trls_frame(self.trainer, GENERATE, self.frame):
+            return False
+        made = everyones[self._local.start : self._local.stop]
+        return bool(made.shape == local.shape and ((made == local) | (made.isnan() & local.isnan())).all())
 
-    def _local_advantages(self, result: Any) -> Any:
-        local = result.get("advantages") if isinstance(result, Mapping) else None
+    @functools.cached_property
+    def _local(self) -> range:
+        rank, size = self.trainer.accelerator.process_index, len(self.by_function) // self.ranks
+        return range(rank * size, (rank + 1) * size)
+
+    def _local_advantages(self) -> Any:
+        local = self.result.get("advantages") if isinstance(self.result, Mapping) else None
         return local if getattr(local, "shape", ())[:1] == (len(self._local),) and hasattr(local, "isnan") else None
 
     def _among_all_rows(self, local: Sequence[Any] | None) -> list[Any] | None:

@@ -10,13 +10,16 @@ from rlguard.frameworks import _tables
 
 def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> dict[str, Any]:
     """`scorer` is the trainer, or AsyncGRPO's rollout loop."""
-    unscored = [bool(row) and all(map(math.isnan, row)) for row in by_row]
-    # As in TRL's nansum, a weight of 0 makes an infinity count for nothing.
-    totals = [sum(part for part in map(operator.mul, row, weights) if not math.isnan(part)) for row in by_row]
+    rewards, unscored = [sum(map(operator.mul, row, weights)) for row in by_row], [False] * len(by_row)
+    if math.isnan(sum(rewards)):
+        unscored = [all(map(math.isnan, row)) for row in by_row]
+        rewards = [
+            math.nan if skipped else _nansum(row, weights) for row, skipped in zip(by_row, unscored, strict=True)
+        ]
     if limits := getattr(scorer, "reward_clip_range", None):
-        totals = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in totals]
+        rewards = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in rewards]
     return {
-        "rewards": [math.nan if skipped else total for total, skipped in zip(totals, unscored, strict=True)],
+        "rewards": rewards,
         "unscored": unscored,
         "rewards_by_function": lambda: dict(zip(_names(scorer, weights), zip(*by_row, strict=True), strict=False)),
         "reward_weights": lambda: dict(zip(_names(scorer, weights), weights, strict=True)),
@@ -42,6 +45,11 @@ def source_rows(table: Any, prompts: Sequence[Any]) -> list[int | None]:
         for row, prompt in enumerate(_tables.cells(table, "prompt")):
             found.get(repr(prompt), []).append(row)
     return [rows[0] if len(rows := found[repr(prompt)]) == 1 else None for prompt in prompts]
+
+
+def _nansum(row: Sequence[float], weights: Sequence[float]) -> float:
+    """As in TRL, a weight of 0 makes an infinity count for nothing."""
+    return sum(part for part in map(operator.mul, row, weights) if not math.isnan(part))
 
 
 def _names(scorer: Any, weights: Sequence[float]) -> list[str]:

@@ -25,12 +25,14 @@ _LOSS = (*_origin.LOSS, "compute_liger_loss")
     run_of=instance,
 )
 def generation_batch(call: Call) -> Steps:
-    batch = call.notes["batch"] = GenerationBatch(call.instance, call.instance.model.training)
+    batch = call.notes["batch"] = GenerationBatch(call.instance)
     try:
         yield RUN
         yield from _announce(call, batch)
     finally:
-        batch.frame = batch.announced = None  # they lead back to this call, and would keep its tensors alive
+        batch.frame = batch.announced = batch.result = (
+            None  # they lead back to this call, and would keep its tensors alive
+        )
 
 
 @generation_batch.also(*group_trainers("_calculate_rewards"), emits=[EarlyRollouts], subclasses=True, inner=True)
@@ -42,8 +44,10 @@ def rewards(call: Call) -> Steps:
     batch: GenerationBatch = outer.notes["batch"]
     batch.frame = next((frame for frame in call.callers() if frame.f_code.co_name == GENERATE), None)
     batch.by_function = call.result
-    # Otherwise the user's code may yet change the rewards, or cope with them, so the outcome is awaited.
-    if not (_callers.has_last_word(call) and _origin.is_stock(trainer, GENERATE) and batch.is_readable()):
+    # The outcome is awaited if the estimator is safe from them, or if the user's code may yet change them or cope.
+    if not batch.is_readable() or batch.is_finite():
+        return
+    if not (_callers.has_last_word(call) and _origin.is_stock(trainer, GENERATE)):
         return
 
     def leave_out(rows: Sequence[int]) -> Edits:
@@ -58,10 +62,14 @@ def rewards(call: Call) -> Steps:
     yield Emit(event, {Remedy.LEAVE_OUT: leave_out})
 
 
-@generation_batch.also(Target("accelerate.accelerator:Accelerator.gather", "0.19", framework="trl"), inner=True)
+@generation_batch.also(
+    Target("accelerate.accelerator:Accelerator.gather", "0.19", framework="trl"),
+    inner=True,
+    only_if_it_raises=lambda _, outer: outer.notes["batch"].ranks == 1,
+)
 def lengths(call: Call) -> Steps:
     """TRL gathers them for its metrics. A collective of rlguard's own would hang if one rank's guard had failed."""
-    if call.instance.num_processes > 1 and call.outer and (frame := _callers.nearest(call)):
+    if call.outer and (frame := _callers.nearest(call)):
         wanted = frame.f_locals.get("completion_lengths") is call["tensor"]
         yield RUN
         if wanted:
@@ -69,20 +77,19 @@ def lengths(call: Call) -> Steps:
 
 
 def _announce(call: Call, batch: GenerationBatch) -> Steps:
-    trainer, result = call.instance, call.result
+    trainer, batch.result = call.instance, call.result
     if not batch.announced and (final := batch.variable("rewards_per_func")) is not None:
         batch.by_function = final
     if not batch.is_readable():
         yield Unwatched(type(trainer), f"its {GENERATE} makes rewards in a way that rlguard cannot read")
         return
-    trls = bool(batch.announced and batch.frame) or batch.has_trls_advantages(result)
     fields: dict[str, Any] = (batch.announced or batch.fields()) | {
-        "baseline": "group" if trls else "own",
-        "advantages": functools.partial(batch.advantages, result, trls),
+        "baseline": batch.baseline,
+        "advantages": batch.advantages,
         "users_code": lambda: _origin.users_code(trainer, *_LOSS) if _callers.has_last_word(call) else GENERATE,
     }
-    zero = {Remedy.ZERO: functools.partial(batch.zero, result)}
+    zero = {Remedy.ZERO: batch.zero}
     if not batch.announced:
         yield Emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
-        yield Emit(Rollouts(**fields, all_masked=trls and batch.all_masked()), zero)
+        yield Emit(Rollouts(**fields, all_masked=batch.all_masked), zero)

@@ -10,6 +10,7 @@ from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
     *(stable(name, "_generate", since="0.26") for name in ("GRPO", "RLOO")),
     rules=[empty_response.RULE],
     local_names=["completion_ids"],
+    only_if_it_raises=lambda *_: True,
     run_of=instance,
 )
 def generate(call: Call) -> Steps:

@@ -10,6 +10,7 @@ from rlguard.runtime.guard import ATTEMPT, Steps, guard
     "trl.trainer.utils:pad",
     rules=[empty_batch.RULE, malformed_batch.RULE, dtype_mismatch.RULE],
     reads=["tensors", "padding_value"],
+    only_if_it_raises=lambda args, _: type(args[0]) is list and _padding.one_dtype(args[0]),
 )
 def pad(call: Call) -> Steps:
     rows = call["tensors"]

@@ -41,7 +41,11 @@ def train(call: Call) -> Steps:
         yield _why_no_batch(call)
 
 
-@train.also(in_transformers("trainer:Trainer.get_batch_samples"), inner=True)
+@train.also(
+    in_transformers("trainer:Trainer.get_batch_samples"),
+    inner=True,
+    only_if_it_raises=lambda _, outer: "drew a batch" in outer.notes,
+)
 def batches(call: Call) -> Steps:
     yield RUN
     if call.outer and call.result[0]:

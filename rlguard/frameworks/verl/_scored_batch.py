@@ -66,7 +66,7 @@ class ScoredBatch:
         values, mask = self._data.batch["advantages"], self._data.batch["response_mask"]
         # These estimators give a row one value, and its first token nearly always counts.
         if self.baseline == "group" and mask[:, 0].all():
-            return self._real(values[:, 0].tolist())
+            return tuple(self._real(values[:, 0].tolist()))
         return self._real(_advantages.furthest_from_zero(values, mask))
 
     def zero(self, rows: Sequence[int]) -> Edits:
