@@ -1,6 +1,7 @@
 """The data loaders' `collate_fn`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -36,15 +37,16 @@ def collate(call: Call) -> Steps:
             yield fault
             return
         yield from _keep_unstackable_cells(call, rows)
-    if call.error is None and _stacks_lists(call.function):
+    if call.error is None and _stacks_lists(call.wrapped):
         batch = call.result
-        if keys := [key for key, column in batch.items() if _needs_cells(key, column)]:
+        if keys := [
+            key for key, column in batch.items() if type(column).__name__ == "ndarray" and _needs_cells(key, column)
+        ]:
             yield ragged_column.reshaped(keys, lambda: [set_item(batch, k, _cells(k, batch[k], rows)) for k in keys])
 
 
 def _needs_cells(key: str, column: Any) -> bool:
-    is_array = type(column).__name__ == "ndarray"
-    return is_array and (column.ndim > 1 or (key == _CHAT and list in map(type, column)))
+    return bool(column.ndim > 1 or (key == _CHAT and list in map(type, column)))
 
 
 def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
@@ -64,7 +66,7 @@ def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
 @functools.cache
 def _stacks_lists(collate_fn: Callable[..., Any]) -> bool:
     """True up to verl 0.5.0."""
-    return bool(collate_fn([{"probe": [0]}])["probe"].ndim > 1)
+    return bool(inspect.unwrap(collate_fn)([{"probe": [0]}])["probe"].ndim > 1)
 
 
 def _cells(key: str, column: Any, rows: Any) -> Any:
