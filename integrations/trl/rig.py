@@ -16,7 +16,7 @@ TRANSFORMERS = proof.version("transformers")
 GROUP_TRAINERS = ["GRPO", "RLOO"] if VERSION >= (0, 22) else ["GRPO"]
 PROMPTS = [{"prompt": f"Name {number} rivers:"} for number in range(8)]
 LONG = " over the time" * 20
-_EXPERIMENTAL = {"OnlineDPO": "online_dpo", "CPO": "cpo", "ORPO": "orpo", "SDPO": "sdpo"}
+_EXPERIMENTAL = {"OnlineDPO": "online_dpo", "CPO": "cpo", "ORPO": "orpo", "SDPO": "sdpo", "PRM": "prm"}
 
 
 def pair(prompt="Which way?", chosen=" left", rejected=" right"):
@@ -80,7 +80,7 @@ def build(name, rows, *, given=None, cls=None, **settings):
         defaults |= {"max_prompt_length": settings["max_length"] // 2}
     if "truncation_mode" in fields:
         defaults |= {"truncation_mode": "keep_start"}  # older releases default to keep_end
-    head = "SequenceClassification" if name == "Reward" else "CausalLM"
+    head = {"Reward": "SequenceClassification", "PRM": "TokenClassification"}.get(name, "CausalLM")
     transformers.set_seed(0)
     return (cls or trainer_class)(
         model=getattr(transformers, f"AutoModelFor{head}").from_pretrained(proof.model_folder(head)),

@@ -14,7 +14,7 @@ import rlguard
 from integrations import proof
 from integrations.proof import untouched_in_every_mode
 from integrations.trl import rig
-from integrations.trl.rig import LONG, PROMPTS, pair
+from integrations.trl.rig import LONG, PROMPTS, VERSION, pair
 from rlguard import cli
 
 PAIRS = [pair(rejected=" left"), pair(), pair("Which door?")]
@@ -95,32 +95,25 @@ def test_a_copy_that_the_guards_do_not_fit_is_named(copy_of, tmp_path, capsys):
     assert report_of(action, tmp_path / "logs", capsys)["verdict"] == "partly-guarded"
 
 
-def own_trl_trainer():
-    """Derived from the base of TRL's trainers, and like none that has guards."""
-
-    class Unknown(rig.classes("SFT")[0].__base__):
-        _tag_names = ("trl", "unknown")
-
-    return Unknown
-
-
-def plain_run(cls):
-    settings = {"use_cpu": True, "report_to": "none", "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
-    return lambda: cls(
-        model=transformers.AutoModelForCausalLM.from_pretrained(proof.model_folder()),
-        args=transformers.TrainingArguments(proof.SCRATCH.name, **settings),
-        train_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [5, 6]}]),
-    ).train()
-
-
 def test_a_trl_trainer_without_guards_is_named(tmp_path, capsys):
-    report = report_of(plain_run(own_trl_trainer()), tmp_path, capsys)
+    if VERSION >= (1, 20):
+        name, rows = "Distillation", [{"prompt": proof.chat("Hi")}] * 4
+        options = {"given": {"teacher_model": proof.model_folder()}, "max_completion_length": 2}
+    else:
+        name, rows, options = "PRM", [{"prompt": "Which way?", "completions": [" left"], "labels": [False]}] * 2, {}
+    report = report_of(rig.training(name, rows, **options), tmp_path, capsys)
     assert report["verdict"] == "partly-guarded"
-    assert [name.rpartition(".")[2] for name in report["unwatched_trainers"]] == ["Unknown"]
+    assert [each.rpartition(".")[2] for each in report["unwatched_trainers"]] == [f"{name}Trainer"]
 
 
 def test_a_plain_transformers_trainer_does_not_count(tmp_path, capsys):
-    report = report_of(plain_run(transformers.Trainer), tmp_path, capsys)
+    settings = {"use_cpu": True, "report_to": "none", "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    trainer = transformers.Trainer(
+        model=transformers.AutoModelForCausalLM.from_pretrained(proof.model_folder()),
+        args=transformers.TrainingArguments(proof.SCRATCH.name, **settings),
+        train_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [5, 6]}]),
+    )
+    report = report_of(trainer.train, tmp_path, capsys)
     assert (report["verdict"], report["unwatched_trainers"]) == ("no-guard-ran", {})
 
 

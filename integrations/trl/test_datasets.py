@@ -212,7 +212,7 @@ def test_sft_with_some_rows_unlabelled():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"packing": True, "packing_strategy": "wrapped"},
+        *[{"packing": True, "packing_strategy": "wrapped"}] * (VERSION >= (0, 20)),  # before, packing drops the mask
         {"packing": True},
         *[{"shuffle_dataset": True}] * (VERSION >= (1, 0)),
     ],
