@@ -66,6 +66,7 @@ def set_hooks(monkeypatch):
         for binding in bindings:
             monkeypatch.setattr(binding.hook, "body", body)
             monkeypatch.setattr(binding.hook, "inner", False)
+            monkeypatch.setattr(binding.hook, "only_if_it_raises", None)
             monkeypatch.setattr(binding.hook, "run_of", lambda call: None)
             monkeypatch.setattr(binding.hook, "users_code", lambda call: "")
 

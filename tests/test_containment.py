@@ -75,6 +75,25 @@ def set_check(core, set_hooks):
     return lambda check: set_hooks(registry.bindings_of("toyrl"), check)
 
 
+@pytest.mark.parametrize(("glance", "looks"), [(lambda *_: True, 1), (lambda *_: False, 2), (lambda *_: 1 / 0, 2)])
+def test_a_hook_that_waits_for_a_crash(core, set_check, monkeypatch, glance, looks):
+    errors = []
+
+    def check(call):
+        yield ATTEMPT
+        errors.append(type(call.error))
+
+    set_check(check)
+    for binding in registry.bindings_of("toyrl"):
+        monkeypatch.setattr(binding.hook, "only_if_it_raises", glance)
+    assert core.total([1, 2]) == 3
+    with pytest.raises(TypeError):
+        core.total(["text"])
+    assert (len(errors), errors[-1]) == (looks, TypeError)
+    assert core.RAN == [[1, 2], ["text"]]
+    assert max(each.calls for each in rlguard.status()) == 2
+
+
 def test_a_guard_that_breaks_on_the_frameworks_exception_lets_it_through(core, set_check, contained):
     def check(call):
         yield ATTEMPT

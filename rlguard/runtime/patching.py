@@ -101,15 +101,15 @@ def _wrap(owner: Any, binding: Binding) -> Any:
 
 def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., Any]:
     """A plain function: wrapt's proxies cannot be pickled, and torch.compile looks straight through them."""
-    site, inner = Site(binding.target, original), binding.hook.inner
+    site = Site(binding.target, original)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        active, unit = settings.active, binding.unit
+        active, unit, hook = settings.active, binding.unit, binding.hook
         if active is None or (active is not unit.on_under and not unit.is_on()):
             return original(*args, **kwargs)
-        if inner and unit.under_way.get() is None:
+        if hook.inner and unit.under_way.get() is None:
             return original(*args, **kwargs)
-        if binding.hook.only_if_it_raises and binding.can_wait(args):
+        if hook.only_if_it_raises and binding.can_wait(args):
             try:
                 result = original(*args, **kwargs)
             except Exception:
@@ -124,7 +124,7 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
         return call._result
 
     async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-        if not binding.unit.is_on() or (inner and binding.unit.under_way.get() is None):
+        if not binding.unit.is_on() or (binding.hook.inner and binding.unit.under_way.get() is None):
             return await original(*args, **kwargs)
         with Driver(binding, site, args, kwargs) as call:
             if not call._settled:
