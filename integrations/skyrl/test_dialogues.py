@@ -74,5 +74,6 @@ def test_a_replaced_group_finishes_its_step(environment, merge):
 )
 def test_a_prompt_that_the_environment_makes_too_long(mode, turns, limit):
     action = training(settings_for("LongRules", mode, turns), rows=5, long=[0])
-    shown = prove(action, "malformed-row", "raise", "row 2", "training set", limit)
-    assert isinstance(shown.bare, Crash)
+    fatal = not mode or VERSION >= (0, 2)  # before, a step-wise batch goes on without the prompt
+    shown = prove(action, "malformed-row", "raise" if fatal else "warn", "row 2", "training set", limit)
+    assert isinstance(shown.bare, Crash) == fatal

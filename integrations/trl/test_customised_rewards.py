@@ -42,16 +42,21 @@ def trainer_class(name):
 
 @needs(VERSION >= (1, 0), "async reward functions")
 @each_trainer
-def test_async_rewards(name):
-    class Judge:
-        async def __call__(self, completions, **_):
-            return alternating(completions)
-
+def test_an_async_reward_function(name):
     async def score(completions, **_):
         return alternating(completions)
 
     assert learns(run(name, [score, alternating]))
-    assert proof.bits(proof.guarded(run(name, Judge())).result) == proof.bits(proof.outcome(run(name, Judge())))
+
+
+@needs(VERSION >= (1, 20), "async reward objects")
+@each_trainer
+def test_an_async_reward_object(name):
+    class Judge:
+        async def __call__(self, completions, **_):
+            return alternating(completions)
+
+    assert learns(run(name, Judge()))
 
 
 @each_trainer

@@ -55,7 +55,7 @@ def found(column: str, rows: Sequence[int], problem: str, size: int | None, fix:
     )
 
 
-def prompt_too_long(row: int | None, where: str, tokens: int | None, setting: str, limit: int) -> Fault:
+def prompt_too_long(row: int | None, where: str, tokens: int | None, setting: str, limit: int, fatal: bool) -> Fault:
     return Fault(
         RULE,
         what=f"a prompt{f' of {tokens} tokens' if tokens else ''} is too long to get any response",
@@ -63,6 +63,7 @@ def prompt_too_long(row: int | None, where: str, tokens: int | None, setting: st
         rows=() if row is None else [row],
         cause=f"after the environment's init() it is longer than {setting}={limit}",
         fix=f"raise {setting}, or shorten the row or what the environment adds to it",
+        default="raise" if fatal else "warn",
         variant="too long",
     )
 

@@ -1,10 +1,12 @@
 """Prompts that passed the length filter, and that the environment then makes too long."""
 
 from rlguard.frameworks.skyrl import _prompts
-from rlguard.frameworks.skyrl._layout import AGENT_LOOP, both
+from rlguard.frameworks.skyrl._layout import AGENT_LOOP, asserts_whole_batches, both
 from rlguard.rules import malformed_row
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, RUN, Steps, guard, instance
+
+_TRAIN = "training set"
 
 
 @guard(
@@ -23,7 +25,8 @@ def agent_loop(call: Call) -> Steps:
         row, where = _find(call)
         # With one turn, SkyRL insists that the two are equal, and derives the second from the first.
         setting = "trainer.max_prompt_length" if call.instance.max_turns == 1 else "generator.max_input_length"
-        yield malformed_row.prompt_too_long(row, where, tokens, setting, limit)
+        fatal = call.error is not None or (where == _TRAIN and asserts_whole_batches(call))
+        yield malformed_row.prompt_too_long(row, where, tokens, setting, limit, fatal)
 
 
 @agent_loop.also(*both("trainer:RayPPOTrainer.train"), subclasses=True)
@@ -34,7 +37,7 @@ def train(call: Call) -> Steps:
 
 def _find(call: Call) -> tuple[int | None, str]:
     uid = str(getattr(call["trajectory_id"], "instance_id", ""))
-    for label, name in (("training set", "train_dataset"), ("eval set", "eval_dataset")) if call.outer else ():
+    for label, name in ((_TRAIN, "train_dataset"), ("eval set", "eval_dataset")) if call.outer else ():
         dataset = getattr(call.outer and call.outer.instance, name, None)
         if _prompts.holds(dataset, uid, call["prompt"]) and (rows := _prompts.source_rows(dataset, [uid])):
             return rows[0], label
