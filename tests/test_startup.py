@@ -134,6 +134,7 @@ def test_a_pth_file_that_outlives_its_package(bare_python, tmp_path, value, line
     assert done.stderr.count("runs unguarded") == lines
 
 
+@pytest.mark.skipif(sys.version_info[:3] == (3, 13, 0), reason="there even `import socket` fails without one")
 @pytest.mark.parametrize(("log_dir", "lines"), [("", 0), ("logs", 1)])
 @pytest.mark.parametrize("path", ["", f"{SITE_FOLDER}:"], ids=["pth", "sitecustomize"])
 def test_a_working_directory_that_is_gone(stub_trl, tmp_path, log_dir, lines, path):

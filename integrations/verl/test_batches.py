@@ -182,7 +182,7 @@ def test_the_union_of_text_columns():
         return rig.contents(parts[0].union(parts[1]))
 
     if not isinstance(proof.outcome(lambda: union(["a", "b"])), proof.Crash):
-        proof.fixed_upstream(lambda: union(["a", "b"]), "ragged-column for text in a union")
+        untouched(lambda: union(["a", "b"]))  # the fault came in 0.6
         return
     shown = prove(lambda: union(["a", "b"]), "ragged-column", "fix", "'name'")
     assert shown.bare.is_a(TypeError)
