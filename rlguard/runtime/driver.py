@@ -125,7 +125,7 @@ class Driver(Call):
             scene.event = step.event
             return checks.dispatch(step.event, step.remedies, scene)
         if isinstance(step, Fault):
-            if not step.users_code and self._error is None:
+            if binding.hook.users_code and not step.users_code and self._error is None:
                 step.users_code = binding.hook.users_code(self)
             scene.seconds = time.monotonic() - self._began if self._began else 0.0
             return policy.judge(step, scene)
@@ -138,9 +138,10 @@ class Driver(Call):
         return True
 
     def _run(self) -> runs.Run:
-        if self._binding.hook.inner and isinstance(self._outer, Driver):
+        hook = self._binding.hook
+        if hook.inner and isinstance(self._outer, Driver):
             return self._outer._run()
-        return runs.of(self._binding.hook.run_of(self))
+        return runs.of(hook.run_of and hook.run_of(self))
 
     def _contain(self, error: Exception) -> None:
         self._close()

@@ -65,9 +65,9 @@ class Hook:
     """Run only within a call at another of the guard's hooks."""
     only_if_it_raises: Callable[[tuple[Any, ...], Any], object] | None = None
     """A glance at the positional arguments and the outer call, for a hot path. If true, only a crash runs the hook."""
-    run_of: Callable[[Call], object] = lambda call: None
+    run_of: Callable[[Call], object] | None = None
     """The trainer or dataset whose run this call belongs to. An inner hook belongs to that of its outer call."""
-    users_code: Callable[[Call], str] = lambda call: ""
+    users_code: Callable[[Call], str] | None = None
     """The user's own code that comes after this call. Asked only if there is a fault, and no crash."""
 
     def __post_init__(self) -> None:

@@ -49,7 +49,10 @@ _entries: dict[tuple[str, str, str, bool, str], _Entry] = {}
 def enter(fault: Fault, place: str, action: str, routine: bool, describe: Describe) -> tuple[str, bool]:
     """Count the fault. Returns its id, and whether it is new."""
     key = (fault.rule.name, place, action, routine, fault.identity)
-    if key not in _entries and len(_entries) >= LIMIT:
+    if known := _entries.get(key):
+        known.tally.add()
+        return known.identity, False
+    if len(_entries) >= LIMIT:
         key = (*key[:-1], "overflow")
     new = key not in _entries
     if new:

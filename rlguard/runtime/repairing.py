@@ -17,25 +17,24 @@ def apply(edits: Edits) -> None:
     made: list[tuple[Edit, object]] = []
     try:
         for edit in edits:
-            before = _read(edit)
-            _write(edit, edit.value)
+            owner, key = edit.owner, edit.key
+            if edit.is_item:
+                before = owner[key] if key in owner else _ABSENT  # noqa: SIM401 (not only dicts)
+                owner[key] = edit.value
+            else:
+                before = getattr(owner, key, _ABSENT)
+                setattr(owner, key, edit.value)
             made.append((edit, before))
     except BaseException:
         for edit, before in reversed(made):
-            _write(edit, before)
+            _undo(edit, before)
         raise
 
 
-def _read(edit: Edit) -> object:
-    if edit.is_item:
-        return edit.owner[edit.key] if edit.key in edit.owner else _ABSENT  # noqa: SIM401 (not only dicts)
-    return getattr(edit.owner, edit.key, _ABSENT)
-
-
-def _write(edit: Edit, value: object) -> None:
+def _undo(edit: Edit, before: object) -> None:
     put: Callable[[Any, Any, Any], None] = operator.setitem if edit.is_item else setattr
     remove: Callable[[Any, Any], None] = operator.delitem if edit.is_item else delattr
-    if value is _ABSENT:
+    if before is _ABSENT:
         remove(edit.owner, edit.key)
     else:
-        put(edit.owner, edit.key, value)
+        put(edit.owner, edit.key, before)

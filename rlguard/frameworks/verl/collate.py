@@ -29,24 +29,30 @@ def collate(call: Call) -> Steps:
         yield _padding.no_rows(call)
         return
     yield ATTEMPT
-    # A key that some row lacks, or holds as another type, leaves a short column.
-    if call.error is not None or {column.shape[0] for column in call.result.values()} - {len(rows)}:
+    keys = _to_reshape(call.result, len(rows)) if call.error is None else None
+    if keys is None:
         import torch
 
         if fault := malformed_batch.check_records(rows, torch.is_tensor):
             yield fault
             return
         yield from _keep_unstackable_cells(call, rows)
-    if call.error is None and _stacks_lists(call.wrapped):
-        batch = call.result
-        if keys := [
-            key for key, column in batch.items() if type(column).__name__ == "ndarray" and _needs_cells(key, column)
-        ]:
-            yield ragged_column.reshaped(keys, lambda: [set_item(batch, k, _cells(k, batch[k], rows)) for k in keys])
+        keys = _to_reshape(call.result, len(rows)) if call.error is None else None
+    if keys and _stacks_lists(call.wrapped):
+        yield ragged_column.reshaped(keys, functools.partial(_reshape, call.result, keys, rows))
 
 
-def _needs_cells(key: str, column: Any) -> bool:
-    return bool(column.ndim > 1 or (key == _CHAT and list in map(type, column)))
+def _to_reshape(batch: dict[str, Any], size: int) -> list[str] | None:
+    """None if a column is short, as it is when some row lacks a key or holds it as another type."""
+    keys = []
+    for key, column in batch.items():
+        shape = column.shape
+        if shape[0] != size:
+            return None
+        # A tensor's shape is a torch.Size.
+        if type(shape) is tuple and (len(shape) > 1 or (key == _CHAT and list in map(type, column))):
+            keys.append(key)
+    return keys
 
 
 def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
@@ -67,6 +73,10 @@ def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:
 def _stacks_lists(collate_fn: Callable[..., Any]) -> bool:
     """True up to verl 0.5.0."""
     return bool(inspect.unwrap(collate_fn)([{"probe": [0]}])["probe"].ndim > 1)
+
+
+def _reshape(batch: dict[str, Any], keys: list[str], rows: Any) -> Edits:
+    return [set_item(batch, key, _cells(key, batch[key], rows)) for key in keys]
 
 
 def _cells(key: str, column: Any, rows: Any) -> Any:
