@@ -6,7 +6,7 @@ from integrations.trl.rig import PROMPTS, VERSION, pair, training
 
 SCORED = {"given": {"reward_funcs": rig.alternating}, "max_steps": 1}
 TEXTS = [{"text": "Go left"}] * 4
-# They need a vLLM server, CUDA, or a vocabulary that suits SDPO's templates.
+# The runs below do not use AsyncGRPO, SDPO or paged generation. tests/test_containment.py breaks those hooks on stubs.
 OUT_OF_REACH = ("async_", "paged_generation", "sdpo")
 # It runs only after a drop, which a healthy run does not have.
 AFTER_A_REPAIR = "customised_later"
