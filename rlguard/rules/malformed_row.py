@@ -11,7 +11,8 @@ RULE = Rule(
     problem="A column that the trainer reads is missing or null, or holds messages where text is expected, "
     "or the reverse. Or an environment makes a row's prompt too long to answer.",
     harm="The run crashes when it reaches the row, perhaps hours in, or trains on text such as 'User: None'.",
-    response="Stops, and names the column and the rows.",
+    response="Stops, and names the column and the rows. It only warns where a step-wise SkyRL run may go on without "
+    "the long prompt.",
     advice="Mend or remove the rows, correct the column name, or switch the chat template on or off to suit the data.",
     reports=("https://github.com/verl-project/verl/issues/3272",),
 )

@@ -30,9 +30,8 @@ def generation_batch(call: Call) -> Steps:
         yield RUN
         yield from _announce(call, batch)
     finally:
-        batch.frame = batch.announced = batch.result = (
-            None  # they lead back to this call, and would keep its tensors alive
-        )
+        # They lead back to this call, and would keep its tensors alive.
+        batch.frame = batch.announced = batch.result = None
 
 
 @generation_batch.also(*group_trainers("_calculate_rewards"), emits=[EarlyRollouts], subclasses=True, inner=True)
