@@ -49,7 +49,7 @@ def portability(session, wrapt):
 def integration(session, name):
     release = BY_NAME[name]
     prepare(session, release)
-    session.run("python", "-m", "pytest", f"integrations/{release.framework}", *session.posargs)
+    session.run("python", "-m", "pytest", f"integrations/{release.framework}", "-m", "not long_tail", *session.posargs)
 
 
 @nox.session(allow_parallel=True)
@@ -58,9 +58,8 @@ def sweep(session, name):
     release = BY_NAME[name]
     prepare(session, release)
     results = f"--results=integrations/results/{release.name}.json"
-    session.run(
-        "python", "-m", "pytest", f"integrations/{release.framework}", "-m", "not processes", results, *session.posargs
-    )
+    chosen = [] if release == newest(release.framework) else ["-m", "not processes"]
+    session.run("python", "-m", "pytest", f"integrations/{release.framework}", *chosen, results, *session.posargs)
 
 
 @nox.session

@@ -63,6 +63,8 @@ def pytest_sessionfinish(session):
             "rules_proved": sorted(proof.PROVED),
             "fixed_upstream": sorted(proof.FIXED_UPSTREAM),
             "guards": proof.GUARD_STATES,
+            "called": sorted(proof.CALLED & proof.GUARD_STATES.keys()),
+            "default_paths": proof.DEFAULT_PATHS,
         }
         Path(path).parent.mkdir(exist_ok=True)
         Path(path).write_text(json.dumps(results, indent=1) + "\n")

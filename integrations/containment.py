@@ -4,6 +4,7 @@ import dataclasses
 from unittest import mock
 
 from integrations import proof
+from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.rules import catalogue
 from rlguard.runtime import registry
 from rlguard.runtime.guard import ATTEMPT, NOT_OURS, RUN
@@ -64,9 +65,10 @@ def break_each_hook(package, actions, errors):
     return {hook.name for hook in attached - done}
 
 
-def break_each_check(action, errors):
+def break_each_check(action, errors, events=(Rollouts, EarlyRollouts)):
+    """`events` are those that the action gives."""
     bare = action()
-    for check in catalogue.CHECKS:
+    for check in [each for each in catalogue.CHECKS if each.event in events]:
         checks = [dataclasses.replace(each, find=_raise_bug) if each is check else each for each in catalogue.CHECKS]
         with mock.patch.object(catalogue, "CHECKS", checks):
             _assert_contained(action, bare, errors, check.rule.name)

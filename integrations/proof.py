@@ -28,6 +28,9 @@ SCRATCH = tempfile.TemporaryDirectory(prefix="rlguard-tests-")
 PROVED = set()
 FIXED_UPSTREAM = set()
 GUARD_STATES = {}
+CALLED = set()
+DEFAULT_PATHS = {}
+"""For each whole command, the targets whose guards a healthy run calls."""
 
 
 def version(distribution):
@@ -148,6 +151,7 @@ def guarded(action, mode=None, rules=None):
     rlguard.install(mode, rules)
     try:
         result = outcome(action)
+        CALLED.update(each.target for each in rlguard.status() if each.calls)
         return Guarded(result, rlguard.findings(), sum(each.calls for each in rlguard.status()), printed)
     finally:
         logging.getLogger("rlguard").removeFilter(note)

@@ -39,15 +39,6 @@ _OLD_SKYRL = (
     "opentelemetry-api==1.46.2",
     "uvicorn==0.58.0",
 )
-_RAY = (
-    "ray==2.51.1",
-    "click==8.5.1",
-    "protobuf==7.37.1",
-    "jsonschema==4.26.0",
-    "jsonschema-specifications==2025.9.1",
-    "referencing==0.37.0",
-    "rpds-py==2026.9.1",
-)
 _OLDEST_SKYRL = (
     "transformers==4.57.1",
     "huggingface-hub==0.36.2",
@@ -83,7 +74,7 @@ RELEASES = (
     Release("verl", "0.7.1", "verl-0.9.1"),
     Release("verl", "0.8.0", "verl-0.9.1"),
     Release("verl", "0.9.1", "verl-0.9.1"),
-    Release("openrlhf", "0.8.0", "openrlhf-0.8.11", _RAY),
+    Release("openrlhf", "0.8.0", "openrlhf-0.8.11"),
     Release("openrlhf", "0.8.11", "openrlhf-0.8.11"),
     Release("openrlhf", "0.9.10", "openrlhf-0.11.2"),
     Release("openrlhf", "0.10.4", "openrlhf-0.11.2"),

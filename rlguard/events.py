@@ -5,6 +5,7 @@ until a rule needs it. A field that a framework cannot supply is None.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType
 from typing import Any, Generic, Literal, TypeVar
@@ -69,6 +70,19 @@ class Event:
         raise AttributeError("an event is read-only")
 
 
+@dataclass(frozen=True)
+class Split:
+    """The product of some of a Setup's `sizes` is divided by the product of others."""
+
+    dividend: tuple[str, ...]
+    divisor: tuple[str, ...]
+    harm: str = ""
+    """What a remainder does in this run. Empty if it does nothing, or if the framework explains it by itself."""
+    fatal: bool = False
+    adjustable: tuple[str, ...] = ()
+    """The sizes that the user would change."""
+
+
 class Setup(Event):
     """Once, before the first step."""
 
@@ -79,9 +93,17 @@ class Setup(Event):
     optimizer: Field[Mapping[str, Any] | None] = Field()
     """Its settings."""
     dataset_size: Field[int | None] = Field()
+    samples_per_row: Field[int] = Field(1)
+    """How many responses are generated for each row of the dataset."""
     batch_size: Field[int | None] = Field()
+    """The samples in one optimizer step, over all ranks."""
     micro_batch_size: Field[int | None] = Field()
     data_parallel_size: Field[int | None] = Field()
+    steps: Field[int | None] = Field()
+    """The most optimizer steps that the run can take. None also for a run that is not meant to train."""
+    sizes: Field[Mapping[str, int]] = Field({})
+    """The numbers of the batch arithmetic, by this framework's name for each."""
+    splits: Field[Sequence[Split]] = Field(())
 
 
 class Tokens(Event):
@@ -89,6 +111,12 @@ class Tokens(Event):
 
     ids: Field[Sequence[Sequence[int]]] = Field()
     loss_mask: Field[Sequence[Sequence[bool]] | None] = Field()
+    """None for prompts."""
+    cut: Field[Sequence[bool] | None] = Field()
+    """Rows that are known to have lost text to the length limit."""
+    limit: Field[int | None] = Field()
+    surveyed: Field[bool] = Field(False)
+    """The whole dataset was checked for cut and unlabelled rows at the start, so a sample of it adds nothing."""
 
 
 Baseline = Literal["group", "batch", "other", "own"]

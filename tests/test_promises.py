@@ -179,13 +179,6 @@ def test_no_row_is_dropped_unless_the_ranks_agree(core):
     assert "no rank drops any" in rlguard.findings()[0].message
 
 
-def test_an_error_that_will_be_swallowed_does_not_claim_to_stop_the_run(core):
-    set_host(swallowed_by=lambda callers: "a worker")
-    with pytest.raises(rlguard.GuardError, match="swallowed by a worker") as caught:
-        core.total([])
-    assert "stopped" not in str(caught.value)
-
-
 NEW_RULE = """
 from rlguard.events import Rollouts
 from rlguard.rules.base import Fault, Rule

@@ -8,52 +8,18 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import deepspeed
-import torch
 import transformers
 from safetensors.torch import load_file
-from torch.distributed import device_mesh
 
 from integrations import checking, proof
-from integrations.openrlhf.rig import DOTTED
-
-_FLAT = {
-    "model.model_name_or_path": "pretrain",
-    "train.batch_size": "train_batch_size",
-    "train.micro_batch_size": "micro_train_batch_size",
-    "ckpt.output_dir": "save_path",
-    "ckpt.path": "ckpt_path",
-    "ckpt.load_enable": "load_checkpoint",
-}
-_real_initialize = deepspeed.initialize
-_real_mesh = device_mesh.init_device_mesh
-
-
-def _initialize(*args, config, **kwargs):
-    if "optimizer" in config:
-        config["optimizer"]["params"]["torch_adam"] = True  # the fused one needs a compiler
-    return _real_initialize(*args, config=config, **kwargs)
-
-
-def _cpu_mesh(_device, *args, **kwargs):
-    return _real_mesh("cpu", *args, **kwargs)
+from integrations.openrlhf import no_cuda
+from integrations.openrlhf.rig import command_line
 
 
 @contextlib.contextmanager
 def _on_cpu():
-    from openrlhf.utils.deepspeed import deepspeed as strategy
-
     rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    with (
-        mock.patch.dict(os.environ, rank, MASTER_PORT=str(proof.free_port())),
-        mock.patch.multiple(
-            torch.cuda, set_device=mock.DEFAULT, synchronize=mock.DEFAULT, current_device=lambda: "cpu"
-        ),
-        mock.patch.object(strategy, "init_device_mesh", _cpu_mesh),
-        mock.patch.object(strategy, "FusedAdam", torch.optim.AdamW, create=True),
-        mock.patch.object(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None),
-        mock.patch.object(deepspeed, "initialize", _initialize),
-    ):
+    with mock.patch.dict(os.environ, rank, MASTER_PORT=str(proof.free_port())), no_cuda.replaced():
         yield
 
 
@@ -75,11 +41,7 @@ def training(kind, rows, **flags):
             **({} if kind == "sft" else {"data.prompt_key": "prompt"}),
             **{name.replace("__", "."): value for name, value in flags.items()},
         }
-        arguments = [kind]
-        for name, value in settings.items():
-            name = name if DOTTED else _FLAT.get(name, name.partition(".")[2])
-            arguments += [f"--{name}"] if value is True else [f"--{name}", str(value)]
-        with _on_cpu(), mock.patch.object(sys, "argv", arguments), _one_process():
+        with _on_cpu(), mock.patch.object(sys, "argv", [kind, *command_line(settings)]), _one_process():
             transformers.set_seed(0)
             runpy.run_module(f"openrlhf.cli.train_{kind}", run_name="__main__")
         return load_file(folder / "saved" / "model.safetensors")

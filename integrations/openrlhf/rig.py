@@ -15,6 +15,48 @@ HAS_KTO = hasattr(openrlhf.datasets, "UnpairedPreferenceDataset")
 LONG = " over the time" * 20
 
 
+_FLAT = {
+    "actor.adam.lr": "actor_learning_rate",
+    "actor.model_name_or_path": "pretrain",
+    "adam.lr": "learning_rate",
+    "algo.advantage.estimator": "advantage_estimator",
+    "algo.dynamic_filtering_enable": "dynamic_filtering",
+    "algo.kl.init_coef": "init_kl_coef",
+    "algo.kl.target": "kl_target",
+    "algo.kl.use_loss": "use_kl_loss",
+    "ckpt.load_enable": "load_checkpoint",
+    "ckpt.output_dir": "save_path",
+    "ckpt.path": "ckpt_path",
+    "critic.freezing_steps": "freezing_actor_steps",
+    "data.prompt_dataset": "prompt_data",
+    "eval.dataset": "eval_dataset",
+    "eval.n_samples_per_prompt": "eval_n_samples_per_prompt",
+    "eval.steps": "eval_steps",
+    "model.model_name_or_path": "pretrain",
+    "reward.model_name_or_path": "reward_pretrain",
+    "reward.remote_url": "remote_rm_url",
+    "rollout.batch_size": "rollout_batch_size",
+    "rollout.micro_batch_size": "micro_rollout_batch_size",
+    "train.async_enable": "async_train",
+    "train.batch_size": "train_batch_size",
+    "train.dynamic_batch_enable": "use_dynamic_batch",
+    "train.max_tokens_per_gpu": "train_max_tokens_per_gpu",
+    "train.micro_batch_size": "micro_train_batch_size",
+    "vllm.num_engines": "vllm_num_engines",
+} | {f"{model}.num_gpus_per_node": f"{model}_num_gpus_per_node" for model in ("actor", "critic", "ref", "reward")}
+
+
+def flag(dotted):
+    """Spelled out here a second time, so that a test of a message does not rest on the code that it tests."""
+    return f"--{dotted if DOTTED else _FLAT.get(dotted, dotted.partition('.')[2] or dotted)}"
+
+
+def command_line(settings):
+    """True is a bare flag, and None leaves one out."""
+    given = {flag(name): value for name, value in settings.items() if value is not None}
+    return [str(word) for name, value in given.items() for word in ([name] if value is True else [name, value])]
+
+
 def strategy(model=None, **keys):
     data = SimpleNamespace(**keys)
     args = (

@@ -2,18 +2,29 @@
 
 from openrlhf.datasets import PromptDataset
 
-from integrations import containment, proof
+from integrations import checking, containment, proof
 from integrations.openrlhf.cpu_cli import training
-from integrations.openrlhf.rig import HAS_KTO, VERSION, pair, strategy, table, unpaired
-from integrations.proof import needs
+from integrations.openrlhf.ppo_ray.command import HAS_EXECUTORS, RUNS_HERE, in_one_process, rows
+from integrations.openrlhf.rig import HAS_KTO, pair, strategy, table, unpaired
+from rlguard.events import EarlyRollouts, Rollouts, Setup, Tokens
 
 
-@needs(VERSION >= (0, 8, 11), "--attn_implementation flag, which a CPU needs")
-def test_each_hook_in_turn(contained_errors_fail_the_test):
+@RUNS_HERE
+def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
     actions = [
         training("dpo", [pair(f"Door {number}?") for number in range(4)]),
         training("sft", [{"input": "Door?", "output": " left"}] * 4, data__output_key="output"),
         lambda: len(PromptDataset(table([{"input": "Door?"}]), proof.tokenizer(), strategy(input_key="input"))),
         *[lambda: len(unpaired([{"input": "Door?", "output": " left", "label": 1}]))] * HAS_KTO,
     ]
+    actions += [in_one_process(rows(size=4), algo__dynamic_filtering_enable=True)]
+    if HAS_EXECUTORS:
+        held_out = checking.write_jsonl(tmp_path / "eval.jsonl", rows(size=1))
+        actions += [in_one_process(rows(size=4), eval__dataset=held_out, eval__steps=1, ckpt__best_metric_key="none")]
     assert not containment.break_each_hook("openrlhf", actions, contained_errors_fail_the_test)
+
+
+@RUNS_HERE
+def test_each_check_in_turn(contained_errors_fail_the_test):
+    events = (Setup, Tokens, Rollouts, EarlyRollouts)
+    containment.break_each_check(in_one_process(rows(size=4)), contained_errors_fail_the_test, events)

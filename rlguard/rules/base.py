@@ -61,6 +61,8 @@ class Fault:
     """Tells apart faults at one place that are no repeats of each other."""
     routine: bool = False
     """Counted but not printed."""
+    times: int = 1
+    """How much it adds to the count, where one fault stands for several samples."""
 
     @property
     def identity(self) -> str:

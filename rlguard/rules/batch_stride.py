@@ -1,22 +1,96 @@
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from rlguard.rules.base import Fault, Rule, counted
+from rlguard.events import Setup, Split
+from rlguard.rules.base import Fault, Rule, counted, listing
 
 RULE = Rule(
     "batch-stride",
     "raise",
     "steps",
     summary="The batch size does not fit the data-parallel layout",
-    problem="SkyRL keeps a multiple of lcm(dp) / gcd(lcm(dp), n) prompts from each batch, where dp are the "
-    "data-parallel sizes of the policy, critic and reference, and n is the number of samples per prompt. "
-    "Its own validation accepts batch sizes that this cuts short, or to nothing.",
-    harm="The run dies after start-up in a metrics function or on a bare assertion, or skips prompts in every step.",
-    response="Stops before any rollout if no prompt would be left, or if the loss is certain to crash the step. "
-    "Otherwise warns. The fully async trainer never cuts a batch, and is left alone.",
-    advice="Use the batch size that the message gives, or change the GPU counts or the samples per prompt.",
-    reports=("https://github.com/NovaSky-AI/SkyRL/issues/1609",),
+    problem="A framework accepts batch sizes that it cannot divide among its workers or into micro-batches. verl then "
+    "fails a bare assertion. OpenRLHF drops the rest, or gives its ranks unequal shares. SkyRL keeps a multiple of "
+    "lcm(dp) / gcd(lcm(dp), n) prompts, where dp are its models' data-parallel sizes and n the samples per prompt.",
+    harm="The run dies after start-up, hangs at the end of an episode, or skips rows in every step.",
+    response="Stops before any rollout if the crash or the hang is certain, or if no row would be left. Otherwise "
+    "warns. It gives the nearest sizes that work. SkyRL's fully async trainer never cuts a batch, and is left alone.",
+    advice="Use one of the sizes that the message gives, or change the GPU counts or the samples per prompt.",
+    reports=("https://github.com/NovaSky-AI/SkyRL/issues/1609", "https://github.com/verl-project/verl/issues/2505"),
 )
+
+_FURTHEST = 4096
+"""How far from a size a better one is looked for."""
+
+
+@RULE.on(Setup)
+def check_splits(setup: Setup) -> Iterator[Fault]:
+    sizes = setup.sizes
+    for split in sorted(setup.splits, key=lambda split: not split.fatal):
+        if split.harm and _remainder(split, sizes):
+            nearest = {name: values for name in split.adjustable if (values := _nearest(name, setup))}
+            choices = [f"{name} to {' or '.join(map(str, values))}" for name, values in nearest.items()]
+            yield Fault(
+                RULE,
+                what=f"{_product(split.dividend, sizes)} is not a multiple of {_product(split.divisor, sizes)}, "
+                f"so {split.harm}",
+                cause=f"{_spelled(split.dividend, sizes)} is divided by {_spelled(split.divisor, sizes)}",
+                fix=f"set {', or '.join(choices)}" if choices else f"change {' and '.join(split.adjustable)} together",
+                details={"nearest": nearest},
+                default="raise" if split.fatal else "warn",
+                variant=" ".join(split.dividend + split.divisor),
+            )
+
+
+def _nearest(name: str, setup: Setup) -> list[int]:
+    """The next value below and the next above, with which every split that involves this size comes out even."""
+    involved = [split for split in setup.splits if name in split.dividend + split.divisor]
+    now = setup.sizes[name]
+    found = []
+    for values in (range(now - 1, max(0, now - _FURTHEST), -1), range(now + 1, now + _FURTHEST)):
+        for value in values:
+            if not any(_remainder(split, {**setup.sizes, name: value}) for split in involved):
+                found.append(value)
+                break
+    return found
+
+
+def _remainder(split: Split, sizes: Mapping[str, int]) -> int:
+    return _product(split.dividend, sizes) % _product(split.divisor, sizes)
+
+
+def _product(names: Sequence[str], sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes[name] for name in names)
+
+
+def _spelled(names: Sequence[str], sizes: Mapping[str, int]) -> str:
+    return " times ".join(f"{name}={sizes[name]}" for name in names)
+
+
+def uneven_ranks(batch: str, rows: int, shares: Sequence[int], harm: str, cause: str, fix: str) -> Fault:
+    return Fault(
+        RULE,
+        what=f"{batch} of {counted(rows, 'row')} gives the ranks {listing(shares, 8)} rows, so {harm}",
+        cause=cause,
+        fix=fix,
+        details={"shares": list(shares[:20])},
+        variant="uneven ranks",
+    )
+
+
+def token_budget(setting: str, budget: int, longest: int, lengths: str, *, ways: int, certain: bool) -> Fault | None:
+    """`ways` is the number of GPUs over which one sequence is spread."""
+    if budget * ways >= longest:
+        return None
+    when = "after the first rollout" if certain else "once a sequence is that long"
+    return Fault(
+        RULE,
+        what=f"a micro-batch holds {budget * ways} tokens and a sequence up to {longest}, so an assertion fails {when}",
+        cause=f"{setting}={budget} is too small for {lengths}",
+        fix=f"set {setting} to {math.ceil(longest / ways)} or more",
+        default="raise" if certain else "warn",
+        variant=setting,
+    )
 
 
 def stride_of(dp_sizes: Mapping[str, int], samples: int) -> int:

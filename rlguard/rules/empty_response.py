@@ -17,18 +17,18 @@ RULE = Rule(
 )
 
 
-def check(rows: Sequence[int], size: int, *, fatal: bool, source: str) -> Fault | None:
+def check(rows: Sequence[int], size: int, *, fatal: bool, source: str, effect: str = "") -> Fault | None:
     if not rows:
         return None
-    return _fault(f"{len(rows)} of {size} responses have no tokens", rows, fatal, source)
+    return _fault(f"{len(rows)} of {size} responses have no tokens", rows, fatal, source, effect)
 
 
-def single(source: str) -> Fault:
-    return _fault("a response has no tokens", (), True, source)
+def single(source: str, *, fatal: bool = True, effect: str = "") -> Fault:
+    return _fault("a response has no tokens", (), fatal, source, effect)
 
 
-def _fault(what: str, rows: Sequence[int], fatal: bool, source: str) -> Fault:
-    effect = "the trainer cannot go on with" if fatal else "still takes part in its group's baseline"
+def _fault(what: str, rows: Sequence[int], fatal: bool, source: str, effect: str) -> Fault:
+    effect = effect or ("the trainer cannot go on with" if fatal else "still takes part in its group's baseline")
     return Fault(
         RULE,
         what=what,

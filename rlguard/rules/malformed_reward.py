@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any
 
-from rlguard.rules.base import Fault, Rule, counted
+from rlguard.rules.base import Fault, Rule, counted, quoted
 
 RULE = Rule(
     "malformed-reward",
@@ -48,6 +48,21 @@ def check_one(reward: Any, source: str, row: int | None = None) -> Fault | None:
     if is_number(reward):
         return None
     return _fault(f"a reward is {_kind(reward)}, not a number", () if row is None else [row], source, "a float")
+
+
+def check_envelope(returned: Any, key: str, source: str) -> Fault | None:
+    """For a function that must return its rewards under a key."""
+    wanted = f"a dict with the key {key!r}"
+    if not isinstance(returned, Mapping):
+        return _fault(f"got {_kind(returned)}, not {wanted}", (), source, wanted)
+    if key not in returned:
+        return _fault(f"got a dict whose keys are {quoted(returned) or 'none'}", (), source, wanted)
+    return check_one(None, source) if returned[key] is None else None
+
+
+def unloggable(key: str, value: Any, source: str) -> Fault:
+    what = f"the extra log {quoted([key])} is {_kind(value)}, not a number"
+    return _fault(what, (), source, "only numbers in extra_logs")
 
 
 def _kind(value: Any) -> str:

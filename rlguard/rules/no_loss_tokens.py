@@ -1,5 +1,6 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from rlguard.events import Tokens
 from rlguard.rules.base import Fault, Rule
 
 RULE = Rule(
@@ -10,20 +11,28 @@ RULE = Rule(
     problem="Every label of a supervised row is masked: the prompt fills the length limit, the text is empty, "
     "or no turn has the role 'assistant'.",
     harm="Such rows give a loss of 0 or NaN. If all are like this, the run saves an unchanged or a ruined model.",
-    response="Warns with the rows, and stops if no row has any. Packed rows are judged before packing.",
+    response="Warns with the rows, and stops if no row has any. Judged from a sample of batches, it only warns. "
+    "Packed rows are judged before packing.",
     advice="Raise the length limit, remove empty rows, or rename the answering role to 'assistant'.",
     reports=("https://github.com/huggingface/trl/issues/3927",),
 )
 
 
 def check(
-    rows: Sequence[int], size: int, *, cause: str, fix: str, where: str = "", may_stop: bool = True
+    rows: Sequence[int],
+    size: int,
+    *,
+    cause: str,
+    fix: str,
+    where: str = "",
+    may_stop: bool = True,
+    complete: bool = True,
 ) -> Fault | None:
     if not rows:
         return None
     return Fault(
         RULE,
-        what=f"{len(rows)} of {size} rows have no token that counts in the loss",
+        what=f"{'' if complete else 'at least '}{len(rows)} of {size} rows have no token that counts in the loss",
         where=where,
         rows=rows,
         dataset_size=size,
@@ -31,6 +40,21 @@ def check(
         fix=fix,
         default="raise" if may_stop and len(rows) == size else "warn",
     )
+
+
+@RULE.on(Tokens)
+def check_sample(tokens: Tokens) -> Iterator[Fault]:
+    masks = () if tokens.surveyed else tokens.loss_mask or ()
+    if rows := [row for row, mask in enumerate(masks) if not any(mask)]:
+        full = all(len(masks[row]) == tokens.limit for row in rows)
+        setting = tokens.names.get("max_length")
+        yield Fault(
+            RULE,
+            what=f"{len(rows)} of {len(masks)} rows in a batch have no token that counts in the loss",
+            rows=rows,
+            cause=f"masked tokens fill {setting}={tokens.limit}" if full else "their loss mask is 0 throughout",
+            fix=f"raise {setting}" if full else "check how the dataset and the collator make the loss mask",
+        )
 
 
 def in_batch(*, cause: str, fix: str) -> Fault:

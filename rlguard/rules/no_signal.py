@@ -6,16 +6,21 @@ from rlguard.rules.base import Fault, Rule
 from rlguard.rules.streak import Streak
 
 PATIENCE = 10
+HOPELESS = 50
+"""Batches. A filter that has kept no group of so many will not fill a whole batch in any useful time."""
 
 RULE = Rule(
     "no-signal",
     "warn",
     "rewards",
     summary="Step after step has nothing to learn from",
-    problem="Every group's rewards are tied, or every completion is cut off and masked.",
+    problem="Every group's rewards are tied, or every completion is cut off and masked. Or a filter "
+    "discards every group, and sampling goes on without end.",
     harm="The run uses its GPUs and learns nothing. Online DPO trains on 'the first sample wins'.",
     response=f"Warns after {PATIENCE} such steps in a row; single ones are normal. Runs that may learn from something "
-    "else, such as a teacher or a loss of your own, are left alone.",
+    "else, such as a teacher or a loss of your own, are left alone. A filter that keeps nothing of "
+    f"{PATIENCE} batches gets the warning too. verl's would never end, so there it stops the run after {HOPELESS} "
+    "batches and two passes over the dataset.",
     advice="Check the reward function on a few real completions, use easier or harder prompts, "
     "or allow longer completions.",
     reports=("https://github.com/huggingface/trl/issues/3452", "https://github.com/huggingface/trl/issues/6219"),
@@ -28,6 +33,17 @@ def check(rollouts: Rollouts, streak: Streak) -> Iterator[Fault]:
     steps = streak.observe(reason is not None and not rollouts.users_code, rollouts.step)
     if reason and steps >= PATIENCE:
         yield Fault(RULE, what=f"{steps} steps in a row had no learning signal", cause=reason[0], fix=reason[1])
+
+
+def filter_keeps_nothing(discarded: int, setting: str, cause: str, fix: str, *, endless: bool = False) -> Fault:
+    return Fault(
+        RULE,
+        what=f"{setting} has discarded {discarded} groups in a row" + ", and sampling has no end" * endless,
+        cause=cause,
+        fix=fix,
+        default="raise" if endless else "warn",
+        variant="filter",
+    )
 
 
 def _cause_and_fix(rollouts: Rollouts) -> tuple[str, str] | None:

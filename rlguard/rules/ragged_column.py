@@ -15,8 +15,8 @@ RULE = Rule(
     "Or reward functions return different extra keys for different rows, or a union cannot compare two text columns.",
     harm="Joining two batches fails many steps later, or a reward key is lost or attached to the wrong rows.",
     response="Gives the column one cell per row. Each cell keeps the type that it had. A reward key that a row lacks "
-    "is filled with NaN for numbers, '' for text and None otherwise. Reshaping ordinary data is counted, not printed. "
-    "Equal text columns are joined.",
+    "is filled with NaN for numbers, '' for text and None otherwise. OpenRLHF only averages such keys, so there a gap "
+    "gets the mean of the other rows. Reshaping ordinary data is counted, not printed. Equal text columns are joined.",
     advice="Nothing, as a rule. Code that indexed column[:, 0] must use [cell[0] for cell in column], "
     "or set RLGUARD_RULES=ragged-column=off.",
     reports=("https://github.com/verl-project/verl/pull/2741",),
@@ -48,13 +48,13 @@ def clashing(shapes: Mapping[str, Sequence[tuple[int, ...]]], plan: Plan) -> Fau
     )
 
 
-def sparse(keys: Sequence[str], setting: str, plan: Plan) -> Fault:
+def sparse(keys: Sequence[str], setting: str, plan: Plan, filler: str = "NaN, '' or None") -> Fault:
     return Fault(
         RULE,
         what=f"only some rows have the reward keys {quoted(keys)}",
         cause="the reward function returns different keys for different rows",
         fix=f"return the same keys for every row from {setting}",
-        repair=Repair(plan, "filled the gaps with NaN, '' or None"),
+        repair=Repair(plan, f"filled the gaps with {filler}"),
         variant="sparse",
     )
 

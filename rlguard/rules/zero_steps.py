@@ -1,4 +1,8 @@
+from collections.abc import Iterator
+
+from rlguard.events import Setup
 from rlguard.rules.base import Fault, Rule, counted
+from rlguard.rules.repairs import Plan, Repair
 
 RULE = Rule(
     "zero-steps",
@@ -6,12 +10,30 @@ RULE = Rule(
     "steps",
     summary="The run would take no optimizer step",
     problem="There are fewer rows than one batch, the batch is smaller than one micro-batch on each rank, "
-    "sampling never fills a batch, or a run resumes past the end of a dataset that rlguard has shortened.",
+    "sampling never fills a batch, or a run resumes past the end of a dataset that rlguard has shortened. "
+    "Or verl's SFT resumes at the end of an epoch with a used-up loader, and the next epoch has no batch.",
     harm="The run divides by zero, or reports success and saves a model that was never trained.",
-    response="Stops, with the number of rows and the number that a step needs. Evaluation-only runs are left alone.",
+    response="Stops, with the number of rows and the number that a step needs. Evaluation-only runs are left alone. "
+    "A used-up loader is started afresh, as it would be in a run that was never interrupted.",
     advice="Lower the batch size, or add data. Look for rows that an earlier finding reported as dropped.",
-    reports=("https://github.com/OpenRLHF/OpenRLHF/issues/860", "https://github.com/OpenRLHF/OpenRLHF/issues/584"),
+    reports=(
+        "https://github.com/OpenRLHF/OpenRLHF/issues/860",
+        "https://github.com/OpenRLHF/OpenRLHF/issues/584",
+        "https://github.com/verl-project/verl/issues/7401",
+    ),
+    lossless=True,
 )
+
+
+@RULE.on(Setup)
+def check(setup: Setup) -> Iterator[Fault]:
+    if setup.steps == 0 and setup.dataset_size and setup.batch_size:
+        needed = -(-setup.batch_size // setup.samples_per_row)
+        few = check_rows(setup.dataset_size, needed, setup.names["batch_size"])
+        yield few or took_none(
+            f"the complete micro-batches of the whole run hold fewer than {setup.batch_size} samples",
+            f"lower {setup.names['batch_size']}, or add data",
+        )
 
 
 def check_rows(rows: int, needed: int, setting: str, history: str = "") -> Fault | None:
@@ -44,6 +66,18 @@ def resumed_past_the_end(step: int, last_step: int, dropped: int, *, certain: bo
         fix="if the run began without that, resume with RLGUARD_RULES=identical-pair=warn; or train for more epochs",
         default="raise" if certain else "warn",
         variant="resumed",
+    )
+
+
+def used_up_loader(step: int, steps_per_epoch: int, start_afresh: Plan) -> Fault:
+    return Fault(
+        RULE,
+        what=f"the run resumes after step {step}, and its next epoch would take 0 of its {steps_per_epoch} steps",
+        cause="the checkpoint was saved on an epoch's last step, and restores a loader that has no batch left",
+        fix="none needed; or save checkpoints in the middle of an epoch",
+        default="fix",
+        repair=Repair(start_afresh, "started the next epoch at its first batch"),
+        variant="used up",
     )
 
 

@@ -78,13 +78,14 @@ class Driver(Call):
             if self._proceed is not _DONE or self._follow_ups:
                 self._resume(None)
             return False
-        if not isinstance(error, Exception) or isinstance(error, GuardError):
+        stop = isinstance(error, GuardError)
+        if not isinstance(error, Exception) or (stop and not self._binding.hook.sees_stops):
             self._close()
             return False
         if self._proceed is ATTEMPT and self._resume(error) is None:
             return True
         self._close()
-        if self._steps is not None and self._binding.rules:
+        if self._steps is not None and self._binding.rules and not stop:
             notes.annotate(error, self._site.target.attribute, self._site.parameters, self._args, self._kwargs)
         return False
 

@@ -63,6 +63,8 @@ class Hook:
     """Run around a subclass's override of the method instead, where there is one."""
     inner: bool = False
     """Run only within a call at another of the guard's hooks."""
+    sees_stops: bool = False
+    """After ATTEMPT, go on also if the exception is a GuardError."""
     only_if_it_raises: Callable[[tuple[Any, ...], Any], object] | None = None
     """A glance at the positional arguments and the outer call, for a hot path. If true, only a crash runs the hook."""
     run_of: Callable[[Call], object] | None = None

@@ -1,8 +1,7 @@
 """What the runtime asks about a framework as a whole. A framework's package may declare one Host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
 
 
 class Peers:
@@ -34,5 +33,3 @@ class Copies:
 class Host:
     peers: Peers = Peers()  # noqa: RUF009 (it has no state)
     copies: Copies | None = None
-    swallowed_by: Callable[[Iterator[FrameType]], str] = lambda callers: ""
-    """What would catch an exception raised under these frames, and carry on."""

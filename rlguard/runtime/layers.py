@@ -22,4 +22,4 @@ def home(layer: Any) -> str:
 
 
 def is_ours(layer: Any) -> bool:
-    return home(layer) == "rlguard.runtime.patching"
+    return home(layer) in ("rlguard.runtime.patching", "rlguard.runtime.actors")

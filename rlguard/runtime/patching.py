@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rlguard.runtime import layers, settings
+from rlguard.runtime import actors, layers, settings
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import Site
 from rlguard.runtime.driver import Driver
@@ -21,7 +21,7 @@ class TargetMissing(Exception):
 
 def owner_in(module: ModuleType, binding: Binding) -> type | ModuleType:
     name = binding.target.class_name
-    owner = vars(module).get(name) if name else module
+    owner = actors.class_behind(vars(module).get(name)) if name else module
     if not isinstance(owner, (type, ModuleType)):
         raise TargetMissing(f"{module.__name__} has no class {name}")
     return owner
@@ -94,6 +94,8 @@ def _wrap(owner: Any, binding: Binding) -> Any:
     def factory(found: Any) -> Any:
         if isinstance(found, (staticmethod, classmethod)):
             return type(found)(_wrapper(found.__func__, binding))
+        if actors.is_sent_to_workers(owner):
+            return actors.portable(found, functools.partial(_wrapper, binding=binding))
         return _wrapper(found, binding)
 
     return replace(owner, binding.target.function_name, factory)

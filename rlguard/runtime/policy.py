@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import sys
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,7 +71,7 @@ def judge(fault: Fault, scene: Scene) -> bool:
         scene.run.lost["framework"] += len(fault.rows)
     action = action_for(fault, settings.active) if settings.active else "off"
     if action == "raise":
-        raise GuardError(_report(fault, scene, action, _effect_of_raising(scene))()[0], rule=fault.rule.name)
+        raise GuardError(_report(fault, scene, action, "stopped the run")()[0], rule=fault.rule.name)
     if action == "fix" and fault.repair:
         return _repair(fault, fault.repair, scene)
     if action != "off":
@@ -122,11 +120,6 @@ def _why_unchanged(fault: Fault) -> str:
         return _UNCHANGED
     on_request = f"; RLGUARD_RULES={fault.rule.name}=fix repairs it all the same" * bool(fault.repair)
     return f"none, as your own {fault.users_code} comes after this check{on_request}"
-
-
-def _effect_of_raising(scene: Scene) -> str:
-    catcher = scene.host.swallowed_by(frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return f"raised an error that is swallowed by {catcher}, so the run goes on" if catcher else "stopped the run"
 
 
 def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Describe:

@@ -36,8 +36,8 @@ class Tally:
         self.count = self._written = self._due = 0
         _behind.discard(self)
 
-    def add(self) -> None:
-        self.count += 1
+    def add(self, times: int = 1) -> None:
+        self.count += times
         if self.count >= self._due:
             self._due = math.ceil(self.count * self._growth)
             _behind.add(self)

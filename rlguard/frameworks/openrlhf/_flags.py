@@ -5,9 +5,28 @@ import importlib.util
 from typing import Any
 
 _FLAT_NAMES = {
+    "algo.advantage.estimator": "advantage_estimator",
+    "algo.dynamic_filtering_enable": "dynamic_filtering",
+    "algo.dynamic_filtering_range": "dynamic_filtering_reward_range",
+    "algo.kl.init_coef": "init_kl_coef",
+    "algo.kl.target": "kl_target",
+    "algo.kl.use_loss": "use_kl_loss",
+    "critic.freezing_steps": "freezing_actor_steps",
+    "critic.model_name_or_path": "critic_pretrain",
+    "ds.tensor_parallel_size": "ds_tensor_parallel_size",
     "eval.dataset": "eval_dataset",
+    "reward.clip_range": "reward_clip_range",
+    "reward.remote_url": "remote_rm_url",
+    "rollout.batch_size": "rollout_batch_size",
+    "rollout.micro_batch_size": "micro_rollout_batch_size",
     "train.batch_size": "train_batch_size",
+    "train.dynamic_batch_enable": "use_dynamic_batch",
     "train.micro_batch_size": "micro_train_batch_size",
+    "vllm.num_engines": "vllm_num_engines",
+} | {
+    f"{model}.{name}": f"{model}_{name}"
+    for model in ("actor", "critic", "ref", "reward")
+    for name in ("num_nodes", "num_gpus_per_node")
 }
 
 
@@ -16,8 +35,8 @@ def flag(dotted: str) -> str:
 
 
 def value(args: Any, dotted: str) -> Any:
-    section, _, name = dotted.partition(".")
-    return getattr(getattr(args, section, None), name, getattr(args, _flat(dotted), None))
+    nested = functools.reduce(lambda section, name: getattr(section, name, None), dotted.split("."), args)
+    return getattr(args, _flat(dotted), None) if nested is None else nested
 
 
 def _flat(dotted: str) -> str:

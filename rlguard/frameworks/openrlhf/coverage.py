@@ -8,15 +8,13 @@ from rlguard.runtime.guard import Steps, Unwatched, guard, instance
 
 @guard("openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy.optimizer_step", run_of=instance)
 def first_step(call: Call) -> Steps:
-    """Every trainer comes here, also a copy of one, and those that run inside Ray's actors."""
+    """Every trainer comes here, also a copy of one."""
     cls = type(_callers.nearest_self(call))
     seen = call.memory(call.instance).setdefault("trainers", set())
     if cls in seen:
         return
     seen.add(cls)
-    if any(each.__name__ == "ActorPPOTrainer" for each in cls.__mro__):
-        yield Unwatched(cls, "rlguard has no guards for the rewards and advantages of OpenRLHF's RL loop")
-    elif hasattr(cls, "save_logs_and_checkpoints") and not _has_guarded_fit(cls):
+    if hasattr(cls, "save_logs_and_checkpoints") and not _has_guarded_fit(cls):
         yield Unwatched(cls, "it derives from none of OpenRLHF's trainers, so its number of steps is not checked")
 
 

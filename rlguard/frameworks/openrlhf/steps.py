@@ -62,6 +62,21 @@ def gradient_accumulation(call: Call) -> Steps:
         yield zero_steps.below_micro_batch(strategy.train_batch_size, strategy.micro_train_batch_size, ranks, settings)
 
 
+@guard(Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model"), rules=[zero_steps.RULE], run_of=instance)
+def untrained_policy(call: Call) -> Steps:
+    """How much a filter keeps shows only in the end. The engine's count is the same on every rank."""
+    engine, args = call.instance.actor.model, call.instance.strategy.args
+    meant_to_train = value(args, "train.num_episodes") and value(args, "critic.freezing_steps") < 0
+    if engine.global_steps == 0 and meant_to_train and value(args, "algo.dynamic_filtering_enable"):
+        window = flag("algo.dynamic_filtering_range")
+        low, high = value(args, "algo.dynamic_filtering_range")
+        yield zero_steps.took_none(
+            f"{flag('algo.dynamic_filtering_enable')} kept too few groups for one batch of "
+            f"{value(args, 'train.batch_size')}; it keeps those whose mean score is between {low:g} and {high:g}",
+            f"check the scores against {window}, or lower {flag('train.batch_size')}",
+        )
+
+
 def _resumed_past_the_end(call: Call, dataset: Any) -> Fault | None:
     dropped = call.rows_lost(dataset)["rlguard"]
     if not dropped:

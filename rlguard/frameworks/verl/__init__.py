@@ -1,6 +1,6 @@
 """Guards for verl."""
 
-from rlguard.frameworks.verl._trainer import swallowed_by
+from rlguard.frameworks._ranks import TorchPeers
 from rlguard.runtime.host import Host
 
-HOST = Host(swallowed_by=swallowed_by)
+HOST = Host(peers=TorchPeers())

@@ -1,7 +1,6 @@
 """The trainer or worker above a call. verl's functions are handed a batch, and only their callers show the run."""
 
 import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -45,21 +44,6 @@ def users_code(call: Call) -> str:
     if loss not in (None, "vanilla") and not _callers.defined_in(losses.get(loss), "verl"):
         return "policy loss"
     return _callers.first_override(trainer, _AFTER_ADVANTAGES, "verl")
-
-
-def swallowed_by(callers: Iterator[FrameType]) -> str:
-    """The trainers that use a transfer queue log a rollout's error, and go on without that sample."""
-    for frame in callers:
-        classes = {cls.__name__ for cls in type(frame.f_locals.get("self")).__mro__}
-        config = _attributes(frame).get("config")
-        if classes & {"AgentLoopWorker", "RewardLoopWorker"} and setting(config, "transfer_queue.enable"):
-            model = setting(config, "reward.reward_model")
-            # The trainer itself calls a reward model that shares its GPUs.
-            colocated = setting(model, "enable") and not setting(model, "enable_resource_pool")
-            return (
-                "" if colocated and "RewardLoopWorker" in classes else "verl's rollout worker, which drops the sample"
-            )
-    return ""
 
 
 def _find(call: Call) -> Any:

@@ -1,0 +1,52 @@
+"""An exception's type and place, without its text, which may quote training data."""
+
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from types import MappingProxyType
+
+_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (\S+)$', re.M)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+
+def origin(error: BaseException) -> BaseException:
+    """Ray hands on a worker's exception inside one of its own."""
+    while isinstance(vars(error).get("cause"), BaseException) and "traceback_str" in vars(error):
+        error = vars(error)["cause"]
+    return error
+
+
+def describe(error: BaseException, threads: Mapping[str, str] = MappingProxyType({})) -> str:
+    """The place is the deepest one in the user's own code, if there is any.
+
+    asyncio drops the traceback of a TimeoutError from a thread. `threads` says what a function runs in one.
+    """
+    kind = type(origin(error)).__name__
+    frames = [frame for frame in _frames(error) if not frame[0].startswith(_OWN_FOLDER) and not _is_plumbing(frame[0])]
+    if not frames:
+        return kind
+    if kind == "TimeoutError" and frames[-1][2] in threads:
+        return f"{kind} in {threads[frames[-1][2]]}"
+    path, line, function = ([frame for frame in frames if not _is_installed(frame[0])] or frames)[-1]
+    return f"{kind} at {os.path.basename(path)}:{line} in {function}"
+
+
+def _frames(error: BaseException) -> list[tuple[str, object, str]]:
+    cause = origin(error)
+    if cause is error:
+        return [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+    # Only the text of its traceback has come along, and that ends with the exception's own text.
+    stack = str(vars(error)["traceback_str"])
+    return _FRAME.findall(stack.rpartition(str(cause))[0] or stack) if str(cause) else _FRAME.findall(stack)
+
+
+def _is_installed(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path
+
+
+def _is_plumbing(path: str) -> bool:
+    """Python's own modules, and compiled ones such as Ray's."""
+    standard = path.startswith(sysconfig.get_path("stdlib")) and not _is_installed(path)
+    return standard or path.endswith((".pyx", ".pxi"))

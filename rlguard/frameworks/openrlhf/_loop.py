@@ -1,0 +1,52 @@
+"""The places in OpenRLHF's RL loop that several guards need."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from rlguard.frameworks.openrlhf._flags import flag, value
+from rlguard.runtime.call import Call
+from rlguard.runtime.targets import Target
+
+MAKER = "openrlhf.trainer.ppo_utils.experience_maker:RemoteExperienceMaker"
+MAKE_BATCH = f"{MAKER}.make_experience_batch"
+MAKE_LOADER = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy.setup_dataloader"
+GENERATOR = "openrlhf.trainer.ppo_utils.samples_generator"
+READ_RESPONSE = Target(f"{GENERATOR}:SamplesGenerator._process_response_into_experience", "0.9.9")
+EVAL_METRICS = Target("openrlhf.trainer.ppo_trainer:compute_eval_metrics", "0.9.10")
+
+
+def is_prompt_set(call: Call) -> bool:
+    """At MAKE_LOADER. Batch inference loads prompts too, but has no engines to count."""
+    prompts = any(cls.__name__ == "PromptDataset" for cls in type(call["replay_buffer"]).__mro__)
+    return prompts and value(call.instance.args, "vllm.num_engines") is not None
+
+
+def reward_source(args: Any) -> str:
+    if value(args, "train.agent_func_path"):
+        return f"the agent ({flag('train.agent_func_path')})"
+    if urls := value(args, "reward.remote_url"):
+        return f"the reward {'function' if urls[0].endswith('.py') else 'server'} ({flag('reward.remote_url')})"
+    return "the reward model"
+
+
+def step(call: Call) -> int | None:
+    """Up to 0.8, `fit` counts from 1. Later, `train_step` is given the number of the step before."""
+    for frame in call.callers():
+        name, offset = {"train_step": ("global_step", 1), "fit": ("steps", 0)}.get(frame.f_code.co_name, ("", 0))
+        if name and type(number := frame.f_locals.get(name)) is int:
+            return number + offset
+    return None
+
+
+def source_rows(call: Call, prompts: Sequence[str]) -> list[int | None] | None:
+    """Known where no other row has the same prompt, and the trainer's process holds the dataset."""
+    loaders = (getattr(frame.f_locals.get("self"), "prompts_dataloader", None) for frame in call.callers())
+    loader = next((each for each in loaders if each is not None), None)
+    if loader is None or not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        return None
+    wanted, rows = set(prompts), defaultdict(list)
+    for row, prompt in enumerate(getattr(loader.dataset, "prompts", ())):
+        if isinstance(prompt, str) and prompt in wanted:
+            rows[prompt].append(row)
+    return [rows[prompt][0] if len(rows[prompt]) == 1 else None for prompt in prompts]

@@ -1,0 +1,120 @@
+"""The Setup of OpenRLHF's RL loop: its batch arithmetic, once the prompts are counted and before the policy loads."""
+
+from typing import Any
+
+from rlguard.events import Setup, Split
+from rlguard.frameworks import _callers
+from rlguard.frameworks.openrlhf import _layout, _loop
+from rlguard.frameworks.openrlhf._flags import flag, value
+from rlguard.frameworks.openrlhf._layout import Layout
+from rlguard.rules import batch_stride, zero_steps
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Emit, Steps, guard, instance
+
+
+def _own_loop(call: Call) -> str:
+    frame = _callers.nearest(call)
+    return "" if frame and frame.f_globals.get("__name__", "").startswith("openrlhf.") else "training loop"
+
+
+@guard(
+    _loop.MAKE_LOADER,
+    rules=[zero_steps.RULE, batch_stride.RULE],
+    emits=[Setup],
+    reads=["replay_buffer", "batch_size", "shuffle"],
+    run_of=instance,
+    users_code=_own_loop,
+)
+def prompt_loader(call: Call) -> Steps:
+    if not call["shuffle"] or not _loop.is_prompt_set(call):
+        return
+    yield RUN
+    args, dataset = call.instance.args, call["replay_buffer"]
+    layout, prompts = Layout(args), len(call.result) * call["batch_size"]
+    if not prompts:
+        return
+    batches, rest = divmod(prompts, layout.prompts)
+    last_rows = rest * layout.samples * _layout.trains_on_last_batch()
+    starved = not any(layout.rows_trained(layout.rows, model) for model in layout.trained)
+    if starved:
+        size, setting = (layout.batch, "batch_size") if layout.dynamic else (layout.micro_batch, "micro_batch_size")
+        settings = (
+            f"{flag('rollout.batch_size')} times {flag('rollout.n_samples_per_prompt')}",
+            flag(f"train.{setting}"),
+        )
+        yield zero_steps.below_micro_batch(layout.rows, size, 1 if layout.dynamic else layout.ranks["actor"], settings)
+    yield Emit(
+        Setup(
+            tokenizer=getattr(dataset, "tokenizer", None),
+            dataset_size=len(dataset),
+            samples_per_row=layout.samples,
+            batch_size=layout.batch,
+            micro_batch_size=None if layout.dynamic else layout.micro_batch,
+            data_parallel_size=layout.ranks["actor"],
+            steps=None if starved else _most_steps(layout, args, batches, last_rows),
+            sizes=_sizes(layout),
+            splits=() if starved else _splits(layout),
+            names={"batch_size": flag("train.batch_size")},
+            users_code=_own_loop(call),
+        )
+    )
+    # A filter makes the size of the last batch a matter of chance.
+    if not value(args, "algo.dynamic_filtering_enable") and (jam := layout.first_jam(last_rows)):
+        fix = f"set {flag('data.max_samples')} to {prompts - rest}, or add" if batches else "add"
+        fix += f" {layout.prompts - rest} to the {prompts} prompts"
+        yield batch_stride.uneven_ranks(
+            "an episode's last batch", last_rows, jam.shares, jam.harm, layout.dealing(), fix
+        )
+
+
+def _most_steps(layout: Layout, args: Any, batches: int, last_rows: int) -> int | None:
+    """Gradients carry over from one rollout batch to the next."""
+    passes: int = value(args, "train.num_episodes") * value(args, "train.max_epochs")
+    rows = max(
+        batches * layout.rows_trained(layout.rows, model) + layout.rows_trained(last_rows, model)
+        for model in layout.trained
+    )
+    return rows * passes // layout.batch if passes else None
+
+
+def _ranks(model: str) -> str:
+    return f"the {model}'s data-parallel size"
+
+
+def _sizes(layout: Layout) -> dict[str, int]:
+    return {_ranks(model): ranks for model, ranks in layout.ranks.items()} | {
+        flag("rollout.batch_size"): layout.prompts,
+        flag("rollout.n_samples_per_prompt"): layout.samples,
+        flag("rollout.micro_batch_size"): layout.rollout_micro_batch,
+        flag("train.batch_size"): layout.batch,
+        flag("train.micro_batch_size"): layout.micro_batch,
+    }
+
+
+def _splits(layout: Layout) -> list[Split]:
+    prompts, batch = flag("rollout.batch_size"), flag("train.batch_size")
+    rollout_micro, micro = flag("rollout.micro_batch_size"), flag("train.micro_batch_size")
+    rows = (prompts, flag("rollout.n_samples_per_prompt"))
+    if layout.dynamic:
+        return [Split(rows, (batch,), _dropped(layout, "actor"), adjustable=(prompts, batch))]
+    splits = []
+    for model, ranks in layout.ranks.items():
+        jam = layout.jam(layout.rows, model)
+        if jam or ranks > 1:
+            splits.append(
+                Split(rows, (_ranks(model), rollout_micro), jam.harm if jam else "", True, (prompts, rollout_micro))
+            )
+        if model in layout.trained:
+            # A batch that is too small for one round is `zero-steps`, when the ranks start.
+            refused = "DeepSpeed fails an assertion" * (layout.batch >= layout.micro_batch * ranks)
+            splits.append(Split((batch,), (_ranks(model), micro), refused, True, (batch, micro)))
+            said = jam or (model == "critic" and ranks == layout.ranks["actor"])
+            splits.append(
+                Split(rows, (_ranks(model), micro), "" if said else _dropped(layout, model), False, (prompts, micro))
+            )
+    return splits
+
+
+def _dropped(layout: Layout, model: str) -> str:
+    lost = layout.rows - layout.rows_trained(layout.rows, model)
+    return f"{lost} of the {layout.rows} rows of every rollout batch are dropped" if lost else ""

@@ -1,0 +1,29 @@
+"""A rollout batch that would jam the ranks, where its size could not be known at the start."""
+
+from rlguard.frameworks import _callers
+from rlguard.frameworks.openrlhf import _loop
+from rlguard.frameworks.openrlhf._flags import flag, value
+from rlguard.frameworks.openrlhf._layout import Layout
+from rlguard.rules import batch_stride
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import Steps, guard, instance
+
+
+@guard(
+    _loop.MAKE_BATCH,
+    rules=[batch_stride.RULE],
+    reads=["rollout_samples"],
+    run_of=instance,
+    users_code=lambda call: _callers.first_override(call.instance, ("split_rollout_samples",), "openrlhf"),
+)
+def filtered_batch(call: Call) -> Steps:
+    args = call.instance.strategy.args
+    if not value(args, "algo.dynamic_filtering_enable"):
+        return
+    layout, rows = Layout(args), sum(len(sample.sequences) for sample in call["rollout_samples"])
+    if rows != layout.rows and (jam := layout.first_jam(rows)):
+        cause = f"the filter left an incomplete batch at the end of the episode; {layout.dealing()}"
+        fix = f"pass {flag('train.dynamic_batch_enable')} with ZeRO-3, or make a group divide evenly: "
+        unit = layout.ranks[jam.model] * layout.rollout_micro_batch
+        fix += f"{flag('rollout.n_samples_per_prompt')} a multiple of {unit}"
+        yield batch_stride.uneven_ranks("a batch", rows, jam.shares, jam.harm, cause, fix)

@@ -1,0 +1,76 @@
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rlguard.events import Tokens
+from rlguard.rules.base import Fault, Rule
+
+RULE = Rule(
+    "cut-text",
+    "warn",
+    "datasets",
+    summary="Prompts or answers are cut by a length limit",
+    problem="A row is longer than the length limit and is kept. A prompt loses its start, with the system message and "
+    "the role header, or an answer loses its end. verl cuts prompts even with truncation=error.",
+    harm="The model is rewarded for a question that it never saw whole, or learns answers that do not end. Where the "
+    "framework refuses to cut, the run dies when it reaches the row.",
+    response="Warns once for each dataset, at the start, with the rows. Stops there if the framework would die on "
+    "one of them. Generated responses that reach their limit are left alone.",
+    advice="Raise the limit, or filter those rows out.",
+    reports=("https://github.com/verl-project/verl/issues/3373", "https://github.com/verl-project/verl/issues/6221"),
+)
+
+
+@dataclass(frozen=True)
+class Limit:
+    tokens: int
+    setting: str
+    """Where the number comes from."""
+    effect: str
+    """What happens to a row that is over it."""
+    fix: str
+
+
+def in_dataset(
+    noun: str, rows: Sequence[int], size: int, limit: Limit, *, complete: bool, fatal: bool = False
+) -> Fault | None:
+    """Not `complete` if the search ended before it had tried every row that might be too long."""
+    if not rows:
+        return None
+    return Fault(
+        RULE,
+        what=f"{'' if complete else 'at least '}{len(rows)} of {size} {noun}s have more than {limit.tokens} tokens",
+        rows=rows,
+        dataset_size=size,
+        cause=f"the limit is {limit.setting}, and {limit.effect}",
+        fix=limit.fix,
+        default="raise" if fatal else "warn",
+    )
+
+
+def in_passing(noun: str, tokens: int | None, limit: Limit, *, row: int | None = None, fatal: bool = False) -> Fault:
+    return Fault(
+        RULE,
+        what=f"a {noun} has {tokens or 'too many'} tokens" + "; further ones are counted" * (not fatal),
+        rows=() if row is None else [row],
+        cause=f"the limit is {limit.setting}, and {limit.effect}",
+        fix=limit.fix,
+        default="raise" if fatal else "warn",
+    )
+
+
+def no_room(size: int, cause: str, fix: str) -> Fault:
+    return Fault(RULE, what=f"all {size} prompts are cut", rows=range(size), dataset_size=size, cause=cause, fix=fix)
+
+
+@RULE.on(Tokens)
+def check(tokens: Tokens) -> Iterator[Fault]:
+    cut = () if tokens.surveyed else tokens.cut or ()
+    if rows := [row for row, lost_text in enumerate(cut) if lost_text]:
+        noun, setting = "prompt" if tokens.loss_mask is None else "row", tokens.names["max_length"]
+        yield Fault(
+            RULE,
+            what=f"{len(rows)} of {len(cut)} {noun}s in a batch were cut to {tokens.limit} tokens",
+            rows=rows,
+            cause=f"they are longer than {setting} leaves room for",
+            fix=f"raise {setting}, or filter those rows out",
+        )

@@ -1,0 +1,40 @@
+from collections import Counter
+from collections.abc import Sequence
+
+from rlguard.rules.base import Fault, Rule, listing
+
+RULE = Rule(
+    "failed-rollout",
+    "warn",
+    "generation",
+    summary="A sample failed, and the framework went on without it",
+    problem="A reward function or an agent raises, and the framework logs it and puts padding, a 0 or None in the "
+    "sample's place. Or SkyRL's batched generator takes one turn of an episode that needs more.",
+    harm="The run trains on fewer samples than it seems to, and often without the hard ones. A 0 teaches the model "
+    "that a good answer was bad. A None crashes the run later, with an unrelated error.",
+    response="Counts the samples, and gives the exception's type and place. Stops if all samples of a step fail, or "
+    "if the framework would crash on one. The exception's text is left out, as it may quote training data.",
+    advice="Mend the code at that place, or catch the error there and return the reward that you mean.",
+    reports=("https://github.com/NovaSky-AI/SkyRL/pull/64",),
+)
+
+MEND = "mend the code at that place, or catch the error there and return the reward that you mean"
+
+
+def found(
+    causes: Sequence[str], size: int | None, effect: str, *, fatal: bool, fix: str = MEND, where: str = ""
+) -> Fault:
+    """`causes` has one entry for each failed sample. `size` counts those that were tried, if that is known."""
+    counts = Counter(causes)
+    share = f"{len(causes)} of {size} samples" if size else "a sample" if len(causes) == 1 else f"{len(causes)} samples"
+    return Fault(
+        RULE,
+        what=f"{share} failed; {effect}",
+        where=where,
+        cause=listing([f"{cause} ({count} times)" if count > 1 else cause for cause, count in counts.most_common()]),
+        fix=fix,
+        details={"failed": len(causes), "causes": dict(counts.most_common(10))},
+        default="raise" if fatal else "warn",
+        variant=counts.most_common(1)[0][0],
+        times=len(causes),
+    )
