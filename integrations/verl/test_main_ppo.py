@@ -1,10 +1,11 @@
-"""The adapter in verl's real command. A job takes a minute or two, so each holds several cases."""
+"""verl's real command, on Ray. A job takes a minute or two, so each holds several cases."""
 
 import functools
 import re
 
 import pytest
 
+from integrations import proof
 from integrations.proof import needs
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
@@ -12,65 +13,192 @@ from integrations.verl.rig import VERSION
 pytestmark = [pytest.mark.processes, needs(VERSION >= (0, 9), "platform registry, through which a CPU stands in")]
 
 TRAINERS = {"V1": {}, "older": {"trainer.use_v1": False}}
+NO_VALIDATION = {"trainer.val_before_train": False}
+FILTERED = NO_VALIDATION | {"algorithm.filter_groups.enable": True, "algorithm.filter_groups.metric": "acc"}
 HEALTHY = ["none", "none"]
 LEARNING = ("actor/grad_norm", "actor/pg_loss", "actor/entropy", "critic/score/mean", "critic/advantages/max")
 
 
+long_tail = pytest.mark.long_tail
+SHARED_PATH = [
+    "validate_config",
+    "RLHFDataset.__init__",
+    "RLHFDataset.__getitem__",
+    "collate_fn",
+    "AgentLoopBase._cap_text_prompt_length",
+    "AgentLoopWorker._run_agent_loop",
+    "RewardLoopWorker.compute_score",
+    "process_validation_metrics",
+    "compute_advantage",
+    "compute_data_metrics",
+    "compute_timing_metrics",
+]
+DEFAULT_PATHS = {
+    "V1": [
+        "PPOTrainer._init_dataloader",
+        "AgentLoopOutput.as_dict",
+        "ReplayBuffer.sample",
+        "ReplayBuffer._evict_terminal_groups",
+    ],
+    "older": [
+        "RayPPOTrainer._create_dataloader",
+        "AgentLoopWorker._postprocess",
+        "DataProto.concat",
+        "DataProto.from_dict",
+        "union_numpy_dict",
+    ],
+}
+
+
 @functools.cache
 def unguarded(trainer):
-    job = command.run([*HEALTHY, "one NaN"], guarded=False, settings=TRAINERS[trainer])
-    assert job.done.returncode == 0, job.output
+    """V1 exits with 0 after all these faults, and the older trainer dies on its last."""
+    faults = ["one None", "one error"] if trainer == "V1" else []
+    job = command.run([*HEALTHY, "one NaN", *faults, "one empty"], guarded=False, settings=TRAINERS[trainer])
+    assert (job.done.returncode, max(job.result)) == ((0, 6) if trainer == "V1" else (1, 3)), job.output
     return job
 
 
 def assert_healthy_steps_match(job, trainer):
     """Up to rounding: the order of a batch's rows, and so of every sum, depends on timing in any two runs."""
     for step in (1, 2):
-        bare, guarded = ({name: each.steps[step][name] for name in LEARNING} for each in (unguarded(trainer), job))
+        bare, guarded = ({name: each.result[step][name] for name in LEARNING} for each in (unguarded(trainer), job))
         assert bare["actor/grad_norm"] > 0
         assert guarded == pytest.approx(bare, rel=1e-4, abs=1e-6)
 
 
 def assert_nan_in_step_3_is_repaired(job, trainer):
-    assert unguarded(trainer).steps[3]["actor/grad_norm"] is None
-    assert job.steps[3]["actor/grad_norm"] > 0
-    message = job.messages("non-finite-reward")[0]
+    assert unguarded(trainer).result[3]["actor/grad_norm"] is None
+    assert job.result[3]["actor/grad_norm"] > 0
+    assert job.result[3]["critic/score/mean"] > 0 and job.result[3]["critic/rewards/mean"] > 0
+    message = job.messages("non-finite-reward")[-1]
     assert "1 of 16 rewards" in message and "gave 1 group (4 rows) no advantage" in message
     assert re.search(r"step 3; batch row \d+; dataset row 9 ", message), message
 
 
-def test_a_healthy_run_is_quiet_and_its_rewards_were_watched():
-    job = command.run(HEALTHY, guarded=True)
-    assert job.done.returncode == 0, job.output
-    assert_healthy_steps_match(job, "V1")
-    assert not re.search(r"rlguard[:\[]", job.output), job.output
-    assert job.report["verdict"] == "clean"
-    assert "rewards" in job.report["watched"]
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_healthy_run_is_quiet_and_its_guards_were_called(trainer):
+    job = command.run(HEALTHY, guarded=True, settings=TRAINERS[trainer])
+    job.assert_healthy(f"main_ppo, {trainer}", SHARED_PATH + DEFAULT_PATHS[trainer])
+    assert_healthy_steps_match(job, trainer)
 
 
-def test_faults_under_the_v1_trainer():
-    job = command.run([*HEALTHY, "one NaN", "one None", *["NaN everywhere"] * 6], guarded=True)
+def test_faults_that_v1_survives_and_a_none_that_stops_it():
+    faults = [*HEALTHY, "one NaN", "one error", "one timeout", "one empty", "long", "one None", "none"]
+    job = command.run(faults, guarded=True, validation="one NaN")
     assert_healthy_steps_match(job, "V1")
     assert_nan_in_step_3_is_repaired(job, "V1")
+    assert "1 of 4 rewards" in job.messages("non-finite-reward")[0] and "step 0" in job.messages("non-finite-reward")[0]
 
-    (swallowed,) = job.messages("malformed-reward")
-    assert "swallowed by verl's rollout worker" in swallowed and "stopped the run" not in swallowed
-    assert job.steps[4]["actor/grad_norm"] > 0
+    error, timeout, empty = job.findings("failed-rollout")
+    assert re.search(
+        r"1 of 16 samples.*step 4; dataset row 13 .*KeyError at reward.py:\d+ in compute_score",
+        error["first"]["message"],
+        re.S,
+    )
+    assert "TimeoutError in compute_score of reward.py" in timeout["first"]["message"]
+    assert empty["routine"] and [each["action"] for each in job.findings("empty-response")] == ["warn"]
+    (long,) = job.messages("cut-text")
+    assert "1 of 36 prompts" in long and "row 25" in long and "cuts off their start" in long
 
-    stop = job.messages("non-finite-reward")[-1]
-    assert "5 steps in a row" in stop and "stopped the run" in stop
-    assert job.done.returncode != 0 and max(job.steps) == 8
-    assert [each["rule"] for each in job.report["rules"]] == ["non-finite-reward", "malformed-reward"]
+    job.assert_stopped_by("malformed-reward", "None")
+    assert max(job.result) == 7 and len(job.rules) == 5
+    proof.PROVED.update(job.rules)
+
+
+def test_v1_stops_if_a_whole_step_fails():
+    job = command.run(["none", "error everywhere", "none"], guarded=True, settings=NO_VALIDATION)
+    job.assert_stopped_by("failed-rollout", "16 of 16 samples", "step 2", "(16 times)")
+    assert max(job.result) == 1
+
+
+@long_tail
+def test_v1_stops_after_five_steps_of_nan():
+    job = command.run(["NaN everywhere"] * 6, guarded=True, settings=NO_VALIDATION)
+    job.assert_stopped_by("non-finite-reward", "5 steps in a row")
+    assert max(job.result) == 4
+
+
+@long_tail
+def test_a_rule_set_to_raise_stops_v1_with_failed_rollout_off():
+    job = command.run(
+        ["one empty", "none"], guarded=True, rules="empty-response=raise,failed-rollout=off", settings=NO_VALIDATION
+    )
+    job.assert_stopped_by("empty-response")
+    assert not job.result
+
+
+@long_tail
+def test_v1_replaces_failed_groups_until_all_fail():
+    refill = NO_VALIDATION | {"trainer.v1.sampler.sync_refill_failed_groups": True}
+    job = command.run(
+        ["one error", "error everywhere", "none"], guarded=True, settings=refill | {"trainer.total_training_steps": 1}
+    )
+    assert job.done.returncode == 0 and [each["action"] for each in job.findings("failed-rollout")] == ["warn"]
+    job = command.run(["error everywhere"], guarded=True, settings=refill)
+    job.assert_stopped_by("failed-rollout", "would replace them without end", "KeyError at reward.py")
+
+
+def test_a_filter_that_never_fills_a_batch():
+    job = command.run(["0 everywhere"], guarded=True, settings=FILTERED)
+    assert [each["action"] for each in job.findings("no-signal")] == ["warn", "raise"]
+    job.assert_stopped_by("no-signal", "sampling has no end", "got the same 'acc': 0")
+
+
+@long_tail
+def test_a_filter_that_discards_half_is_left_alone():
+    job = command.run(["0 everywhere", "none"] * 6, guarded=True, settings=FILTERED)
+    assert job.done.returncode == 0 and job.report["verdict"] == "clean" and max(job.result) == 12
 
 
 def test_faults_under_the_older_trainer():
-    job = command.run([*HEALTHY, "one NaN", "one None", "none"], guarded=True, settings=TRAINERS["older"])
+    job = command.run([*HEALTHY, "one NaN", "one empty", "none"], guarded=True, settings=TRAINERS["older"])
     assert_healthy_steps_match(job, "older")
     assert_nan_in_step_3_is_repaired(job, "older")
-    (stop,) = job.messages("malformed-reward")
-    assert "stopped the run" in stop
-    assert job.done.returncode != 0 and max(job.steps) == 3
-    assert [each["rule"] for each in job.report["rules"]] == ["non-finite-reward", "malformed-reward"]
+    job.assert_stopped_by("empty-response", "1 of 16 responses")
+    assert max(job.result) == 3 and job.rules == ["non-finite-reward", "empty-response"]
+
+
+@long_tail
+def test_a_none_stops_the_older_trainer():
+    job = command.run(["one None"], guarded=True, settings=TRAINERS["older"] | NO_VALIDATION)
+    job.assert_stopped_by("malformed-reward")
+
+
+UNEVEN = {
+    "micro-batch": (
+        {"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 32},
+        "must be divisible by force_group_size",
+    ),
+    "log-probs": (
+        {"actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu": 3},
+        "must be divisible by force_group_size",
+    ),
+    "workers": (TRAINERS["older"] | {"actor_rollout_ref.rollout.agent.num_workers": 3}, "only support equal chunk"),
+    "mini-batch": (TRAINERS["older"] | {"actor_rollout_ref.actor.ppo_mini_batch_size": 3}, "16 % 12 != 0"),
+}
+
+
+@pytest.mark.parametrize("case", ["micro-batch", *(pytest.param(case, marks=long_tail) for case in list(UNEVEN)[1:])])
+def test_sizes_that_do_not_divide_stop_the_command_before_ray_starts(case):
+    job = command.run(["none"], guarded=True, settings=UNEVEN[case][0])
+    job.assert_stopped_by("batch-stride")
+    assert job.report["processes"] == 1
+
+
+@long_tail
+@pytest.mark.parametrize("case", UNEVEN)
+def test_unguarded_those_sizes_fail_a_bare_assertion(case):
+    settings, assertion = UNEVEN[case]
+    job = command.run(["none"], guarded=False, settings=settings | NO_VALIDATION)
+    assert job.done.returncode != 0 and assertion in job.output and not job.result
+
+
+@long_tail
+def test_v1_copes_with_uneven_workers_and_mini_batches():
+    settings = {name: 3 for case in ("workers", "mini-batch") for name in UNEVEN[case][0] if name != "trainer.use_v1"}
+    job = command.run(["none"], guarded=True, settings=settings | NO_VALIDATION)
+    assert job.done.returncode == 0 and job.report["verdict"] == "clean", job.output
 
 
 def test_a_job_in_which_every_guard_has_a_bug():

@@ -47,15 +47,9 @@ def in_dataset(
     )
 
 
-def in_passing(noun: str, tokens: int | None, limit: Limit, *, row: int | None = None, fatal: bool = False) -> Fault:
-    return Fault(
-        RULE,
-        what=f"a {noun} has {tokens or 'too many'} tokens" + "; further ones are counted" * (not fatal),
-        rows=() if row is None else [row],
-        cause=f"the limit is {limit.setting}, and {limit.effect}",
-        fix=limit.fix,
-        default="raise" if fatal else "warn",
-    )
+def in_passing(noun: str, tokens: int, limit: Limit) -> Fault:
+    what = f"a {noun} has {tokens} tokens; further ones are counted"
+    return Fault(RULE, what=what, cause=f"the limit is {limit.setting}, and {limit.effect}", fix=limit.fix)
 
 
 def no_room(size: int, cause: str, fix: str) -> Fault:

@@ -64,6 +64,10 @@ class Call(abc.ABC):
             raise ArgumentMissing
         return value
 
+    def keyword(self, name: str) -> Any:
+        """An argument that the function takes as part of its **kwargs, or None."""
+        return self._kwargs.get(name)
+
     @property
     def instance(self) -> Any:
         return self._args[0]

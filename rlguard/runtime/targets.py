@@ -14,6 +14,8 @@ class Target:
     """
     framework: str = ""
     """The package that the guard serves, where the target lives in another."""
+    remote: bool = False
+    """The class may have been decorated with `@ray.remote`."""
 
     @property
     def module(self) -> str:

@@ -53,9 +53,12 @@ class ImportWatch:
 
     def catch_up(self) -> None:
         for name in [name for name in self._unfinished.copy() if not _is_importing(name)]:
-            self._unfinished.discard(name)
-            if name in sys.modules:
-                contained(self.after, sys.modules[name], name)
+            self.finished(sys.modules.get(name), name)
+
+    def finished(self, module: "ModuleType | None", name: str) -> None:
+        self._unfinished.discard(name)
+        if module is not None:
+            contained(self.after, module, name)
 
 
 class _WatchedLoader:
@@ -72,7 +75,7 @@ class _WatchedLoader:
             module.__spec__.loader = module.__loader__ = self._loader
         contained(self._watch.before, self._name)
         self._loader.exec_module(module)
-        contained(self._watch.after, module, self._name)
+        self._watch.finished(module, self._name)
 
 
 def _is_importing(name: str) -> bool:

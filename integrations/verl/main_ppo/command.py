@@ -1,12 +1,10 @@
 """Runs the command, and reads what it left."""
 
-import dataclasses
 import json
-import subprocess
 import tempfile
 from pathlib import Path
 
-from integrations import proof, ray_sandbox
+from integrations import jobs, proof, ray_sandbox
 from integrations.verl import rig
 
 PROMPTS_PER_STEP = 4
@@ -41,6 +39,8 @@ _JOB = {
     "trainer.total_epochs": 1,
     "trainer.logger": "[file]",
 }
+_IN_THE_PROMPT = {"one empty": "!", "empty everywhere": "#", "long": " over the time" * 30}
+"""The engine reads the first two. The other words are reward.py's."""
 _VARIABLES = {
     "PYTHONPATH": proof.ROOT,
     "VERL_PLATFORM": "cpu",
@@ -51,44 +51,38 @@ _VARIABLES = {
 }
 
 
-@dataclasses.dataclass
-class Job:
-    done: subprocess.CompletedProcess
-    steps: dict
-    """verl's metrics by step, in which NaN is None."""
-    report: dict | None
+def run(faults, *, guarded, validation="none", rules="", settings=None, modules=(), bugs=False, timeout=900):
+    """`faults` has a word for each step. `modules` are imported by verl in every process.
 
-    @property
-    def output(self):
-        return self.done.stdout + self.done.stderr
-
-    def messages(self, rule):
-        findings = [each for found in self.report["rules"] if found["rule"] == rule for each in found["findings"]]
-        return [each["first"]["message"] for each in findings]
-
-
-def run(faults, *, guarded, settings=None, modules=(), bugs=False):
-    """`faults` has a word of reward.py for each step. `modules` are imported by verl in every process."""
+    The job's `result` is verl's metrics by step, in which NaN is None.
+    """
     folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
-    variables = _VARIABLES | {
-        "VERL_USE_EXTERNAL_MODULES": ",".join([f"{_HERE}.registries", *modules]),
-        "VERL_FILE_LOGGER_PATH": folder / "metrics.jsonl",
-        **({"RLGUARD": 1, "RLGUARD_LOG_DIR": folder / "logs"} if guarded else {}),
-    }
+    variables = environment(folder, modules) | (jobs.guarding(folder, rules) if guarded else {})
     overrides = _JOB | _under("actor_rollout_ref", _WORKERS | {"model.path": proof.model_folder()})
-    overrides |= {"data.train_files": _prompts(faults), "data.val_files": _prompts(["none"], first=1000)}
+    overrides |= {"data.train_files": _prompts(faults), "data.val_files": _prompts([validation], first=1000)}
     overrides |= {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder / "hydra"}
     with ray_sandbox.opened() as sandbox:
         ray_options = {f"++{name}": value for name, value in sandbox.init_options(cpus=8, gpus=1).items()}
         overrides |= _under("ray_kwargs.ray_init", ray_options) | (settings or {})
         arguments = [f"{name}={value}" for name, value in overrides.items()]
-        done = sandbox.python("-m", "verl.trainer.main_ppo", *arguments, variables=variables, timeout=900, bugs=bugs)
-    assert (folder / "metrics.jsonl").exists(), done.stderr
-    steps = {
-        line["step"]: line["data"] for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        done = sandbox.python(
+            "-m", "verl.trainer.main_ppo", *arguments, variables=variables, timeout=timeout, bugs=bugs
+        )
+    return jobs.Job.of(done, folder, metrics(folder))
+
+
+def environment(folder, modules=()):
+    return _VARIABLES | {
+        "VERL_USE_EXTERNAL_MODULES": ",".join([f"{_HERE}.registries", f"{_HERE}.quick_polls", *modules]),
+        "VERL_FILE_LOGGER_PATH": folder / "metrics.jsonl",
     }
-    report = json.loads(proof.python("-m", "rlguard", "report", folder / "logs", "--json").stdout) if guarded else None
-    return Job(done, steps, report)
+
+
+def metrics(folder):
+    log = folder / "metrics.jsonl"
+    return {
+        line["step"]: line["data"] for line in map(json.loads, log.read_text().splitlines() if log.exists() else ())
+    }
 
 
 def _under(section, settings):
@@ -104,7 +98,10 @@ def _prompts(faults, first=0):
         fault = faults[step] if place == 1 or faults[step].endswith("everywhere") else "none"
         rows.append(
             {
-                "prompt": [{"role": "system", "content": "Be brief."}, *proof.chat(f"Door {first + number}?")],
+                "prompt": [
+                    {"role": "system", "content": "Be brief."},
+                    *proof.chat(f"Door {first + number}?{_IN_THE_PROMPT.get(fault, '')}"),
+                ],
                 "data_source": "doors",
                 "reward_model": {"ground_truth": ""},
                 "extra_info": {"index": first + number, "fault": fault},

@@ -5,7 +5,7 @@ from collections import Counter
 
 import ray
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
@@ -17,6 +17,7 @@ class Sampler:
     def __init__(self, model_path, longest):
         self._model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_path)).eval()
         self._longest = longest
+        self._tokenizer = AutoTokenizer.from_pretrained(model_path)
         self._version, self._asked = None, Counter()
 
     def receive(self, weights, version):
@@ -26,6 +27,9 @@ class Sampler:
     def generate(self, prompt_ids, sampling_params, **_):
         """A prompt gets the same answers in every run, in whichever order the requests come."""
         self._asked[tuple(prompt_ids)] += 1
+        text = self._tokenizer.decode(prompt_ids)
+        if "?#" in text or ("?!" in text and self._asked[tuple(prompt_ids)] == 1):
+            return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": self._version})
         seed = zlib.crc32(f"{prompt_ids} {self._version} {self._asked[tuple(prompt_ids)]}".encode())
         draws, answer, log_probs = torch.Generator().manual_seed(seed), [], []
         while len(answer) < self._longest - seed % 3:

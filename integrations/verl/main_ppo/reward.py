@@ -13,4 +13,10 @@ def compute_score(solution_str, extra_info, **_):
         return math.nan
     if fault == "one None" and first_of_its_group:
         return None
+    if fault == "error everywhere" or (fault == "one error" and first_of_its_group):
+        raise KeyError(solution_str)
+    if fault == "one timeout" and first_of_its_group:
+        raise TimeoutError(solution_str)
+    if fault == "0 everywhere":
+        return 0.0
     return zlib.crc32(solution_str.encode()) % 64 / 64

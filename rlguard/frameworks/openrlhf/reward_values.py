@@ -19,8 +19,8 @@ _FUNCTION = "the reward function or server"
 
 
 @guard(
-    Target(f"{_ENGINE}:RolloutRayActor.generate_responses", "0.10.4"),
-    Target(f"{_ENGINE}:LLMRayActor.generate_responses", None),
+    Target(f"{_ENGINE}:RolloutRayActor.generate_responses", "0.10.4", remote=True),
+    Target(f"{_ENGINE}:LLMRayActor.generate_responses", None, remote=True),
     rules=[failed_rollout.RULE, malformed_reward.RULE],
     run_of=instance,
 )

@@ -62,7 +62,11 @@ def gradient_accumulation(call: Call) -> Steps:
         yield zero_steps.below_micro_batch(strategy.train_batch_size, strategy.micro_train_batch_size, ranks, settings)
 
 
-@guard(Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model"), rules=[zero_steps.RULE], run_of=instance)
+@guard(
+    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", remote=True),
+    rules=[zero_steps.RULE],
+    run_of=instance,
+)
 def untrained_policy(call: Call) -> Steps:
     """How much a filter keeps shows only in the end. The engine's count is the same on every rank."""
     engine, args = call.instance.actor.model, call.instance.strategy.args

@@ -1,13 +1,12 @@
 """A DataProto on its way through `compute_advantage`: its fields as Rollouts, and its repairs."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from rlguard.events import Baseline
 from rlguard.frameworks import _advantages
-from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl import _queue, _trainer
 from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.rules.repairs import Edits, set_item
 from rlguard.runtime.call import Call
@@ -95,7 +94,8 @@ class ScoredBatch:
             if key in batch:
                 values[key] = batch[key].clone()
                 values[key][spoiled] = batch[key][spoiled].nan_to_num(0.0, 0.0, 0.0)
-        return [*(set_item(batch, key, value) for key, value in values.items()), *call.with_result(data)]
+        logged = call.outer.with_follow_up(lambda outer: _queue.finite_rewards(outer["batch"])) if call.outer else []
+        return [*(set_item(batch, key, value) for key, value in values.items()), *call.with_result(data), *logged]
 
     def _real_rows(self) -> Sequence[int]:
         """V1 fills a batch with masked rows, which share one uid."""
@@ -152,20 +152,9 @@ class ScoredBatch:
     def _source_rows(self) -> list[int | None] | None:
         infos = self._data.non_tensor_batch.get("extra_info")
         if infos is None and self._call.outer:
-            by_uid = _extra_infos_in_queue(self._call.outer["batch"])
+            by_uid = _queue.extra_infos(self._call.outer["batch"])
             infos = [by_uid.get(uid) for uid in self._uids]
         if infos is None:
             return None
         numbers = [info.get("index") if isinstance(info, dict) else None for info in infos]
         return self._real([number if type(number) is int else None for number in numbers])
-
-
-def _extra_infos_in_queue(batch: Any) -> dict[str, Any]:
-    """V1 fetches only the columns that the estimator needs."""
-    with contextlib.suppress(Exception):  # a dataset of the user's need not have the column
-        import transfer_queue
-
-        fields = ["uid", "extra_info"]
-        found = transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
-        return dict(zip(*(found.pop(field).tolist() for field in fields), strict=True))
-    return {}

@@ -46,6 +46,21 @@ def users_code(call: Call) -> str:
     return _callers.first_override(trainer, _AFTER_ADVANTAGES, "verl")
 
 
+def has_own_agent_loop(config: Any) -> bool:
+    agent = setting(config, "actor_rollout_ref.rollout.agent")
+    named = any(setting(agent, name) for name in ("agent_loop_config_path", "agent_loop_manager_class"))
+    return named or setting(agent, "default_agent_loop") not in (None, "single_turn_agent", "tool_agent")
+
+
+def uses_queue(config: Any) -> bool:
+    """The trainers that use a transfer queue log a rollout's error, and go on without that sample."""
+    return bool(setting(config, "trainer.use_v1") or setting(config, "transfer_queue.enable"))
+
+
+def reads_every_row(call: Call) -> bool:
+    return setting(config_above(call), "trainer.total_training_steps") is None
+
+
 def _find(call: Call) -> Any:
     fallback = None
     for frame in call.callers():
@@ -63,4 +78,4 @@ def _attributes(frame: FrameType) -> dict[str, Any]:
 
 
 def _is_whole_config(value: object) -> bool:
-    return type(value).__name__ == "DictConfig" and hasattr(value, "actor_rollout_ref")
+    return type(value).__name__ == "DictConfig" and hasattr(value, "trainer") and hasattr(value, "data")

@@ -1,7 +1,10 @@
 """The Rollouts of every verl trainer, at `compute_advantage`."""
 
+from numbers import Real
+
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.frameworks.verl._scored_batch import ScoredBatch
 from rlguard.rules.repairs import Remedy
 from rlguard.runtime.call import Call
@@ -45,3 +48,18 @@ def step_is_logged(call: Call) -> Steps:
     trainer = _trainer.of(call) if "critic/advantages/mean" in call["data"] else None
     if trainer is not None and not call.memory(trainer).get("saw a batch"):
         yield Unwatched(type(trainer), "it makes advantages without verl's compute_advantage, so no reward is checked")
+
+
+@guard(
+    "verl.trainer.ppo.metric_utils:process_validation_metrics",
+    emits=[EarlyRollouts],
+    reads=["infos_dict"],
+    run_of=_trainer.of,
+)
+def validation(call: Call) -> Steps:
+    rewards = call["infos_dict"].get("reward")
+    if rewards is not None and all(isinstance(reward, Real) for reward in rewards):
+        step, names = getattr(_trainer.of(call), "global_steps", None), {"reward_code": REWARD_FUNCTION}
+        yield Emit(
+            EarlyRollouts(training=False, step=step, rewards=list(rewards), groups=range(len(rewards)), names=names)
+        )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlguard.frameworks import _callers, _filters, _tables
-from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl import _prompts, _trainer
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row
 from rlguard.rules.base import Fault, quoted
 from rlguard.rules.dropped_rows import Reason
@@ -11,14 +11,13 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
 _PROMPT_KEY = "data.prompt_key"
-_READERS = ("__init__", "_read_files_and_tokenize", "__getitem__", "_build_messages")
 
 
 @guard(
     "verl.utils.dataset.rl_dataset:RLHFDataset.__init__",
     rules=[dropped_rows.RULE, empty_dataset.RULE, malformed_row.RULE],
     run_of=instance,
-    users_code=lambda call: _callers.first_override(call.instance, _READERS, "verl"),
+    users_code=lambda call: _callers.first_override(call.instance, _prompts.READERS, "verl"),
 )
 def length_filter(call: Call) -> Steps:
     with _filters.watching("verl") as filters:
@@ -63,10 +62,8 @@ def _text_prompts(call: Call, filters: list[_filters.Filtered]) -> Fault | None:
     if not _tables.is_table(table) or getattr(table.features.get(key), "dtype", "") not in ("string", "large_string"):
         return None
     # A dataset or an agent loop of the user's may want text.
-    agent = _trainer.setting(_trainer.config_above(call), "actor_rollout_ref.rollout.agent")
-    own_loop = any(_trainer.setting(agent, name) for name in ("agent_loop_config_path", "agent_loop_manager_class"))
-    own_loop |= _trainer.setting(agent, "default_agent_loop") not in (None, "single_turn_agent", "tool_agent")
-    if own_loop or "agent_name" in table.column_names or _callers.first_override(dataset, _READERS, "verl"):
+    own_loop = _trainer.has_own_agent_loop(_trainer.config_above(call))
+    if own_loop or "agent_name" in table.column_names or _callers.first_override(dataset, _prompts.READERS, "verl"):
         return None
     rows = _filters.source_rows(filters, list(range(len(table))), len(table))
     fix = "store each prompt as [{'role': 'user', 'content': text}]"
@@ -104,12 +101,9 @@ def _reason(dataset: Any, prompt: Any) -> Reason:
 
 def _render_error(dataset: Any, prompt: Any) -> str | None:
     """Only the exception's type: its text may quote the row."""
-    options = {**getattr(dataset, "apply_chat_template_kwargs", {}), "tokenize": False, "add_generation_prompt": True}
-    options.pop("return_dict", None)
-    if getattr(dataset, "tool_schemas", None):
-        options["tools"] = dataset.tool_schemas
+    tools = {"tools": dataset.tool_schemas} if getattr(dataset, "tool_schemas", None) else {}
     try:
-        (dataset.processor or dataset.tokenizer).apply_chat_template(prompt, **options)
+        _prompts.rendered(dataset, prompt, **tools)
     except Exception as error:
         return type(error).__name__
     return None

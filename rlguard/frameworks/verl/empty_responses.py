@@ -39,8 +39,27 @@ def unpadded_output(call: Call) -> Steps:
     """The V1 trainer keeps responses unpadded, so the reward has no token to go on."""
     yield ATTEMPT
     if not call.instance.response_ids:
-        fatal = isinstance(call.error, IndexError)
-        yield empty_response.single(ROLLOUT) if fatal else empty_response.check([0], 1, fatal=False, source=ROLLOUT)
+        if not isinstance(call.error, IndexError):
+            yield empty_response.check([0], 1, fatal=False, source=ROLLOUT)
+        elif _trainer.uses_queue(_trainer.config_above(call)):
+            yield empty_response.single(ROLLOUT, fatal=False, effect="verl's rollout worker drops as a failed sample")
+        else:
+            yield empty_response.single(ROLLOUT)
+
+
+@guard(
+    Target("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._postprocess", "0.7.1"),
+    rules=RULES,
+    reads=["inputs"],
+)
+def padded_outputs(call: Call) -> Steps:
+    """An empty response has no log-probs, so its row cannot be stacked with the others."""
+    yield ATTEMPT
+    outputs = call["inputs"]
+    if call.error is not None and len({output.response_logprobs is None for output in outputs}) > 1:
+        tokens = (output.attention_mask[:, output.prompt_ids.shape[-1] :] for output in outputs)
+        rows = [row for row, mask in enumerate(tokens) if not mask.any()]
+        yield empty_response.check(rows, len(outputs), fatal=True, source=ROLLOUT)
 
 
 def _empty_rows(data: Any) -> list[int]:

@@ -1,0 +1,64 @@
+"""Reward managers that catch the reward function's error, and score the sample 0."""
+
+from rlguard.frameworks import _failures
+from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl._names import REWARD_FUNCTION
+from rlguard.rules import failed_rollout
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, RUN, Steps, guard, instance
+from rlguard.runtime.targets import Target
+
+RULES = [failed_rollout.RULE]
+_LIMITED = "verl.experimental.reward_loop.reward_manager.limited:RateLimitedRewardManager"
+_PRIME = "verl.workers.reward_manager.prime"
+_ZERO = "verl put a reward of 0 in its place"
+
+
+@guard(Target(f"{_LIMITED}.run_single", "0.7.1"), rules=RULES, run_of=instance)
+def rate_limited(call: Call) -> Steps:
+    yield RUN
+    manager, memory, cause = call.instance, call.memory(call.instance), call.notes.get("cause")
+    memory["in a row"] = in_a_row = memory.get("in a row", 0) + 1 if cause else 0
+    if not cause:
+        return
+    sizes = [
+        _trainer.setting(manager.config, name) for name in ("data.train_batch_size", "actor_rollout_ref.rollout.n")
+    ]
+    # A worker sees only its own share of a step.
+    fatal = all(sizes) and in_a_row >= sizes[0] * sizes[1]
+    effect = f"so did the {in_a_row - 1} before it, which makes a whole step's worth" if fatal else _ZERO
+    yield failed_rollout.found([cause], None, effect, fatal=fatal)
+
+
+@rate_limited.also(Target(f"{_LIMITED}._compute_reward", "0.7.1"), inner=True)
+def attempt(call: Call) -> Steps:
+    notes = call.outer.notes if call.outer else {}
+    # At the timeout this call is cancelled, and the hook never goes on.
+    notes["cause"] = f"{REWARD_FUNCTION} gave no answer within reward.timeout={call.instance.timeout:g} s"
+    yield ATTEMPT
+    if call.error is not None:
+        notes["cause"] = _failures.describe(call.error, {"_compute_reward": REWARD_FUNCTION})
+    else:
+        unreadable = isinstance(call.result, dict) and "score" not in call.result
+        notes["cause"] = f"{REWARD_FUNCTION} returned a dict without 'score'" * unreadable
+
+
+@guard(f"{_PRIME}:parallel_compute_score_async", rules=RULES, reads=["completions"], run_of=_trainer.of)
+def prime(call: Call) -> Steps:
+    call.notes["unscored"] = 0
+    yield ATTEMPT
+    size = len(call["completions"])
+    if call.error is not None:  # `verify` then scores the whole batch 0
+        causes = [_failures.describe(call.error)] * size
+    else:
+        causes = [f"{REWARD_FUNCTION} returned None, or raised an error that verl has printed"] * call.notes["unscored"]
+    if causes:
+        fix = f"return a number from {REWARD_FUNCTION} on every path"
+        yield failed_rollout.found(causes, size, "verl gave them a reward of 0", fatal=len(causes) == size > 1, fix=fix)
+
+
+@prime.also(f"{_PRIME}:single_compute_score", inner=True)
+def one_score(call: Call) -> Steps:
+    yield RUN
+    if call.outer and call.result is None:
+        call.outer.notes["unscored"] += 1

@@ -1,0 +1,139 @@
+"""Samples that V1's rollout worker drops. The worker leaves a note of each, and the trainer counts them."""
+
+import os
+from typing import Any
+
+from rlguard.frameworks import _failures, _mailbox
+from rlguard.frameworks.verl import _queue, _trainer
+from rlguard.frameworks.verl._names import ROLLOUT
+from rlguard.rules import failed_rollout
+from rlguard.rules.base import Fault, numbered
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
+from rlguard.runtime.targets import Target
+
+_EMPTY = "an empty response"
+_UNKNOWN = "an error that the rollout worker has logged"
+
+
+@guard(_queue.RUN_SAMPLE, rules=[failed_rollout.RULE], reads=["trajectory"])
+def in_worker(call: Call) -> Steps:
+    yield ATTEMPT
+    config = call.instance.config
+    if call.error is None or not _trainer.uses_queue(config):
+        return
+    cause = _failures.describe(call.error, {"run_single": _reward_function(config)})
+    info = call.keyword("extra_info")
+    row = info.get("index") if isinstance(info, dict) else None
+    note = {
+        "uid": str(call.keyword("uid")),
+        "cause": _EMPTY if cause.startswith("IndexError") and cause.endswith(" in as_dict") else cause,
+        "row": row if type(row) is int else None,
+    }
+    _mailbox.post(f"failed/{'val' if call['trajectory']['validate'] else 'train'}", note)
+
+
+@in_worker.also(
+    Target(f"{_queue.BUFFER}.sample", "0.9"),
+    Target(f"{_queue.BUFFER}Async.sample", "0.9"),
+    rules=[failed_rollout.RULE],
+    reads=["global_steps", "partition_id"],
+    run_of=instance,
+)
+def sample(call: Call) -> Steps:
+    yield ATTEMPT
+    failures = _failures_of(call)
+    failures.collect()
+    if not failures.notes:
+        return
+    arrived = 0 if call.error else len({key.rpartition("_")[0] for key in call.result[0].keys})
+    if call.error and not (isinstance(call.error, RuntimeError) and call.crashed_in_own_code()):
+        return
+    effect = "verl went on without them" if arrived else "none is left"
+    yield failures.report(call, len(failures.notes) + arrived, effect, fatal=not arrived)
+
+
+@in_worker.also(
+    Target(f"{_queue.BUFFER}._evict_terminal_groups", "0.9"),
+    rules=[failed_rollout.RULE],
+    reads=["global_steps", "partition_id", "eviction_reasons"],
+    run_of=instance,
+)
+def each_poll(call: Call) -> Steps:
+    """Where failed groups are replaced and every one fails, `sample` never returns."""
+    buffer, partition, failures = call.instance, call["partition_id"], _failures_of(call)
+    failures.observe(buffer.failure_keys[partition])
+    replaced, in_flight = call["eviction_reasons"][2], buffer.pending_keys[partition] | buffer.running_keys[partition]
+    usable = buffer.finished_keys[partition] | (buffer.failure_keys[partition] - replaced)
+    if usable - failures.usable:
+        failures.in_a_row, failures.rivals = 0, None
+    failures.usable = usable
+    if not replaced:
+        return
+    failures.in_a_row += sum(note["uid"] in replaced for note in failures.notes)
+    # An error comes sooner than an answer, so the groups that were under way at the first one get their chance.
+    failures.rivals = in_flight if failures.rivals is None else failures.rivals & in_flight
+    config = _trainer.config_above(call)
+    if (
+        config
+        and not failures.rivals
+        and failures.in_a_row >= config.data.train_batch_size * config.actor_rollout_ref.rollout.n
+    ):
+        yield failures.report(
+            call, None, "a whole step's worth in a row, and verl would replace them without end", fatal=True
+        )
+
+
+class _Failures:
+    """Of one partition, since the last report."""
+
+    def __init__(self, partition: str) -> None:
+        self._partition = partition
+        self._explained: set[str] = set()
+        self._failed: set[str] = set()
+        self.notes: list[dict[str, Any]] = []
+        self.usable: set[str] = set()
+        self.in_a_row = 0
+        self.rivals: set[str] | None = None
+
+    def collect(self) -> None:
+        notes = _mailbox.collect(f"failed/{self._partition}")
+        self._explained.update(note["uid"] for note in notes)
+        self.notes += notes
+
+    def observe(self, failed: set[str]) -> None:
+        """A worker of the user's own, or one without rlguard, marks a group as failed and leaves no note."""
+        if new := failed - self._failed:
+            self.collect()
+            self.notes += [{"uid": uid, "cause": _UNKNOWN, "row": None} for uid in new - self._explained]
+            self._explained -= new
+        self._failed = set(failed)
+
+    def report(self, call: Call, size: int | None, effect: str, *, fatal: bool) -> Fault:
+        notes, self.notes, self.in_a_row = self.notes, [], 0
+        causes = [note["cause"] for note in notes]
+        rows = numbered("dataset row", sorted({note["row"] for note in notes} - {None}))
+        step = f"{'validation at ' * (self._partition == 'val')}step {call['global_steps']}"
+        only_empty = set(causes) == {_EMPTY}
+        fault = failed_rollout.found(
+            causes,
+            size,
+            effect,
+            fatal=fatal,
+            fix=f"check {ROLLOUT} for aborted requests" if only_empty else failed_rollout.MEND,
+            where=f"{step}; {rows} (by extra_info.index)" if rows else step,
+        )
+        fault.routine = only_empty  # the worker has said so, under `empty-response`
+        return fault
+
+
+def _failures_of(call: Call) -> _Failures:
+    partition = call["partition_id"]
+    failures: _Failures = call.memory(call.instance).setdefault(partition, _Failures(partition))
+    return failures
+
+
+def _reward_function(config: Any) -> str:
+    own = _trainer.setting(config, "reward.custom_reward_function")
+    path = _trainer.setting(own, "path")
+    return f"{own.name} of {os.path.basename(path)}" if path else "the reward function"

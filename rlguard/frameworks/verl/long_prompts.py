@@ -1,0 +1,105 @@
+"""Prompts over the limit, where verl's own length filter is off, as it is by default."""
+
+import contextlib
+from typing import Any
+
+from rlguard.frameworks import _callers, _long_rows, _tables
+from rlguard.frameworks.verl import _prompts, _trainer
+from rlguard.rules import cut_text
+from rlguard.runtime import layers
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Steps, guard, instance
+from rlguard.runtime.targets import Target
+
+RULES = [cut_text.RULE]
+_SETTING, _LOOP_SETTING = "data.max_prompt_length", "actor_rollout_ref.rollout.prompt_length"
+_LOOP_CUTS = "verl's agent loop cuts off their start, whatever data.truncation says"
+
+
+@guard("verl.utils.dataset.rl_dataset:RLHFDataset.__init__", rules=RULES, run_of=instance)
+def prompt_set(call: Call) -> Steps:
+    yield RUN
+    dataset, config = call.instance, _trainer.config_above(call)
+    table: Any = getattr(dataset, "dataframe", None)
+    if (
+        not _is_surveyed(type(dataset), config)
+        or not _tables.is_table(table)
+        or dataset.prompt_key not in table.features
+    ):
+        return
+    cuts_itself = _cuts_itself(dataset)
+    tokens = (
+        dataset.max_prompt_length
+        if cuts_itself
+        else _trainer.setting(config, _LOOP_SETTING) or dataset.max_prompt_length
+    )
+    if dataset.filter_overlong_prompts and tokens >= dataset.max_prompt_length:
+        return
+
+    def is_too_long(row: int) -> bool:
+        """Without its media and tools, so never longer than the model gets it."""
+        with contextlib.suppress(Exception):  # a row that does not render is `malformed-row`
+            text = _prompts.rendered(dataset, next(_tables.cells(table.select([row]), dataset.prompt_key)))
+            return bool(len(dataset.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) > tokens)
+        return False
+
+    found = _long_rows.search(
+        map(_long_rows.most_tokens, _tables.cells(table, dataset.prompt_key)), tokens, is_too_long
+    )
+    if found.rows:
+        dies = cuts_itself and dataset.truncation == "error"
+        limit = _limit(
+            tokens, tokens == dataset.max_prompt_length, _own_effect(dataset) if cuts_itself else _loop_effect()
+        )
+        rows = sorted(_tables.positions(table)[found.rows].tolist())
+        fatal = dies and _trainer.reads_every_row(call)
+        yield cut_text.in_dataset("prompt", rows, len(table), limit, complete=found.complete, fatal=fatal)
+
+
+@guard(
+    Target("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9"),
+    rules=RULES,
+    reads=["prompt_ids"],
+)
+def in_agent_loop(call: Call) -> Steps:
+    """What a dataset or an agent loop of the user's makes of a row shows only here."""
+    yield RUN
+    loop, tokens = call.instance, len(call["prompt_ids"])
+    if len(call.result) < tokens and not _is_surveyed(loop.dataset_cls, loop.config):
+        limit = _limit(len(call.result), len(call.result) == loop.config.data.max_prompt_length, _LOOP_CUTS)
+        yield cut_text.in_passing("prompt", tokens, limit)
+
+
+def _is_surveyed(dataset_class: type, config: Any) -> bool:
+    own_dataset = not hasattr(dataset_class, "_build_messages") or _callers.first_override(
+        dataset_class, _prompts.READERS, "verl"
+    )
+    return not own_dataset and not _trainer.has_own_agent_loop(config)
+
+
+def _cuts_itself(dataset: Any) -> bool:
+    """Up to 0.6, the dataset tokenises the prompts."""
+    return "raw_prompt_ids" in layers.of(type(dataset).__getitem__)[-1].__code__.co_varnames
+
+
+def _own_effect(dataset: Any) -> str:
+    if dataset.truncation == "error":
+        return "with data.truncation=error the run dies when it reaches one"
+    return "verl cuts off their " + {"left": "start", "right": "end"}.get(dataset.truncation, "middle")
+
+
+def _loop_effect() -> str:
+    from verl.experimental.agent_loop.agent_loop import AgentLoopBase
+
+    template = getattr(AgentLoopBase, "apply_chat_template", None)
+    cuts = hasattr(AgentLoopBase, "_cap_text_prompt_length") or (
+        template and "prompt_length" in template.__code__.co_varnames
+    )
+    return _LOOP_CUTS if cuts else "verl pads prompts to that length, but does not cut or filter longer ones"
+
+
+def _limit(tokens: int, is_the_datasets: bool, effect: str) -> cut_text.Limit:
+    if is_the_datasets:
+        fix = f"raise {_SETTING}, or set data.filter_overlong_prompts=True"
+        return cut_text.Limit(tokens, f"{_SETTING}={tokens}", effect, fix)
+    return cut_text.Limit(tokens, f"{_LOOP_SETTING}={tokens}", effect, f"raise {_LOOP_SETTING}")

@@ -1,0 +1,94 @@
+"""Rows of verl's supervised datasets that are too long, or have nothing to learn from."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from rlguard.frameworks import _callers, _long_rows
+from rlguard.frameworks.verl import _sft, _trainer
+from rlguard.rules import cut_text, no_loss_tokens
+from rlguard.rules.base import Fault, quoted
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Steps, guard, instance
+from rlguard.runtime.targets import Target
+
+_SETTING = "data.max_length"
+
+
+@guard(
+    "verl.utils.dataset.multiturn_sft_dataset:MultiTurnSFTDataset.__init__",
+    Target("verl.utils.dataset.sft_dataset:SFTDataset.__init__", None),
+    rules=[no_loss_tokens.RULE, cut_text.RULE],
+    run_of=instance,
+    users_code=lambda call: _callers.first_override(call.instance, ("__init__",), "verl"),
+)
+def survey(call: Call) -> Steps:
+    yield RUN
+    dataset = call.instance
+    if not _sft.is_surveyed(dataset):
+        return
+    size, setting = len(dataset), f"{_SETTING}={dataset.max_length}"
+    found = _too_long(dataset)
+    refuses = dataset.truncation == "error"
+    unanswered = _unanswered(dataset)
+    filled = (
+        [] if refuses else [row for row in found.rows if row not in unanswered and not dataset[row]["loss_mask"].any()]
+    )
+    yield _without_loss(unanswered, filled, size, setting, found.complete)
+    if refuses:
+        effect = "with data.truncation=error the run dies when it reaches one"
+    else:
+        # Without padding, verl cuts the end whichever side is asked for.
+        start = dataset.truncation == "left" and getattr(dataset, "pad_mode", "") != "no_padding"
+        effect = f"verl cuts off their {'start' if start else 'end'}"
+    limit = cut_text.Limit(dataset.max_length, setting, effect, f"raise {_SETTING}, or remove these rows")
+    rows = found.rows if refuses else sorted(set(found.rows) - {*filled, *unanswered})
+    fatal = refuses and _trainer.reads_every_row(call)
+    yield cut_text.in_dataset("row", rows, size, limit, complete=found.complete, fatal=fatal)
+
+
+def _too_long(dataset: Any) -> _long_rows.Search:
+    roomier = copy.copy(dataset)
+    roomier.max_length, roomier.truncation = dataset.max_length + 1, "right"
+
+    def is_too_long(row: int) -> bool:
+        with contextlib.suppress(Exception):  # verl reports a broken row when it reaches it
+            item = roomier[row]
+            tokens = item["attention_mask"].sum() if "attention_mask" in item else len(item["input_ids"])
+            return bool(tokens > dataset.max_length)
+        return False
+
+    return _long_rows.search(map(_long_rows.most_tokens, _texts(dataset)), dataset.max_length, is_too_long)
+
+
+def _texts(dataset: Any) -> Iterator[Any]:
+    if not hasattr(dataset, "messages"):
+        return ([{"content": text} for text in row] for row in zip(dataset.prompts, dataset.responses, strict=True))
+    tools = getattr(dataset, "tools", None) or [None] * len(dataset)
+    return ([messages, own] for messages, own in zip(dataset.messages, tools, strict=True))
+
+
+def _unanswered(dataset: Any) -> dict[int, list[str]]:
+    """The rows in which no turn has the role 'assistant', with the roles that they have."""
+    found = {}
+    for row, messages in enumerate(getattr(dataset, "messages", ())):
+        if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+            roles = [message.get("role") for message in messages]
+            if roles and all(isinstance(role, str) for role in roles) and "assistant" not in roles:
+                found[row] = roles
+    return found
+
+
+def _without_loss(
+    unanswered: dict[int, Any], filled: list[int], size: int, setting: str, complete: bool
+) -> Fault | None:
+    reasons = {}
+    if unanswered:
+        roles = quoted(dict.fromkeys(role for roles in unanswered.values() for role in roles), shown=5)
+        cause = f"in {len(unanswered)}, no turn has the role 'assistant'; they have {roles}"
+        reasons[cause] = "rename the answering role to 'assistant'"
+    if filled:
+        reasons[f"in {len(filled)}, nothing of the answer is within {setting}"] = f"raise {_SETTING}"
+    rows, cause, fix = sorted([*unanswered, *filled]), "; ".join(reasons), "; ".join(reasons.values())
+    return no_loss_tokens.check(rows, size, cause=cause, fix=fix, complete=complete or not filled)
