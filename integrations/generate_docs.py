@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from integrations.releases import RELEASES
+from integrations.releases import RELEASES, newest
 from rlguard.cli.explain import sections
 from rlguard.rules.catalogue import RULES
 from rlguard.runtime import registry
@@ -48,7 +48,7 @@ def rule_pages():
 def compatibility():
     rows = []
     for release in RELEASES:
-        results = json.loads((ROOT / "integrations" / "results" / f"{release.name}.json").read_text())
+        results = results_of(release)
         package = release.distribution.replace("-", "_")
         states = results["guards"]
         possible = {rule for each in registry.bindings_of(package) for rule in each.rules}
@@ -65,14 +65,37 @@ def compatibility():
                 results["python"].rpartition(".")[0],
                 f"{list(states.values()).count('active')}"
                 + f", {list(states.values()).count('failed')} failed" * ("failed" in states.values()),
+                str(len(results["called"])),
                 f"{tests['passed']} pass" + f", {tests['failed']} FAIL" * bool(tests["failed"]),
                 ", ".join(f"`{name}`" for name in sorted(possible - attached)),
                 ", ".join(f"`{name}`" for name in sorted(attached - set(results["rules_proved"]))),
                 "; ".join(results["fixed_upstream"]),
             ]
         )
-    header = ["Release", "Python", "Targets attached", "Tests", "Rules with no target", "Attached, fault not shown"]
-    return table([*header, "Fixed upstream"], rows)
+    header = ["Release", "Python", "Targets attached", "Targets called", "Tests", "Rules with no target"]
+    return table([*header, "Attached, fault not shown", "Fixed upstream"], rows) + "\n\n" + default_paths()
+
+
+def default_paths():
+    """For each whole command, the targets whose guards a healthy run calls, and those that are only attached."""
+    rows = []
+    for framework in FRAMEWORKS:
+        release = newest(framework)
+        results = results_of(release)
+        for command, called in sorted(results["default_paths"].items()):
+            rows.append([f"{release.name}, {command}", names(called)])
+        attached = {target for target, state in results["guards"].items() if state == "active"}
+        if idle := attached - set(results["called"]):
+            rows.append([f"{release.name}: attached, and called in no test", names(idle)])
+    return table(["Run", "Guarded functions"], rows)
+
+
+def names(targets):
+    return ", ".join(f"`{name}`" for name in sorted({target.partition(":")[2] for target in targets}))
+
+
+def results_of(release):
+    return json.loads((ROOT / "integrations" / "results" / f"{release.name}.json").read_text())
 
 
 def generated():

@@ -213,10 +213,13 @@ def assert_every_guard_attaches(package):
     (framework,) = [each for each in doctor.survey() if each["name"] == package]
     rlguard.uninstall()
     GUARD_STATES.update({guard["target"]: guard["state"] for guard in framework["guards"]})
+    excuses = (
+        "not in this release",
+        "the same function",
+        "its module does not import here (ModuleNotFoundError: No module named 'deepspeed'",
+    )
     unexplained = [
-        guard
-        for guard in framework["guards"]
-        if guard["state"] != "active" and not guard["reason"].startswith(("not in this release", "the same function"))
+        each for each in framework["guards"] if each["state"] != "active" and not each["reason"].startswith(excuses)
     ]
     assert framework["installed"]
     assert not unexplained, unexplained

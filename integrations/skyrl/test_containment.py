@@ -19,6 +19,7 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
             },
             rows=2,
         ),
+        training({"generator__batched": True}, rows=2),
     ]
     assert containment.break_each_hook(rig.PACKAGE, actions, contained_errors_fail_the_test) <= OUT_OF_REACH
 

@@ -77,3 +77,23 @@ def test_a_prompt_that_the_environment_makes_too_long(mode, turns, limit):
     fatal = not mode or VERSION >= (0, 2)  # before, a step-wise batch goes on without the prompt
     shown = prove(action, "malformed-row", "raise" if fatal else "warn", "row 2", "training set", limit)
     assert isinstance(shown.bare, Crash) == fatal
+
+
+BATCHED = {"generator__batched": True}
+
+
+def test_the_batched_generator_never_ends_an_episode_of_two_turns():
+    action = training(settings_for("TwoTurns", SEVERAL_TURNS, BATCHED))
+    shown = prove(action, "failed-rollout", "raise", "4 of 4 samples", "done=False", "set generator.batched=false")
+    assert not any(batch["advantages"].any() for batch in shown.bare)
+
+
+def test_it_only_warns_if_some_episodes_end_or_one_turn_is_asked_for():
+    prove(
+        training(settings_for("UnevenTurns", SEVERAL_TURNS, BATCHED, {"batch": 4})), "failed-rollout", "warn", "4 of 8"
+    )
+    prove(training(settings_for("TwoTurns", BATCHED)), "failed-rollout", "warn", "or return done=True")
+
+
+def test_the_batched_generator_with_episodes_of_one_turn():
+    assert len(untouched_in_every_mode(training(SEVERAL_TURNS | BATCHED))) == 2

@@ -11,11 +11,33 @@ from verl.utils.tracking import Tracking
 from verl.workers import reward_manager
 
 from integrations import containment, proof
-from integrations.verl import rig, test_datasets, test_rewards
+from integrations.verl import (
+    rig,
+    test_datasets,
+    test_failed_rewards,
+    test_long_prompts,
+    test_rewards,
+    test_sft,
+    test_sizes,
+)
 from integrations.verl.rig import VERSION
 
-# It needs the transfer queue, which lives in Ray.
-OUT_OF_REACH = {"verl.adapter.queued_batch"}
+OUT_OF_REACH = {
+    # They need Ray or a training worker. test_main_ppo.py breaks them in the whole command.
+    "verl.adapter.queued_batch",
+    "verl.adapter_sft.first_batches",
+    "verl.failed_samples.each_poll",
+    "verl.failed_samples.in_worker",
+    "verl.failed_samples.sample",
+    "verl.filtering.each_poll",
+    "verl.stops.in_worker",
+    # Only a supervised trainer's or a resuming trainer's calls count.
+    "verl.adapter_sft.training_begins",
+    "verl.resuming.loader_state",
+    # It starts 64 processes a call.
+    "verl.failed_rewards.one_score",
+    "verl.failed_rewards.prime",
+}
 
 
 def load():
@@ -48,6 +70,15 @@ def rollout():
 def test_each_hook_in_turn(contained_errors_fail_the_test):
     actions = [load, lambda: test_datasets.older_trainer(4), step]
     actions += [rollout] * test_rewards.HAS_REWARD_LOOP + [test_rewards.unpadded_output([1])] * (VERSION >= (0, 8))
+    actions += [
+        test_sizes.validation({}),
+        test_failed_rewards.validation([0.5]),
+        test_sft.loss_tokens([test_sft.SHORT]),
+    ]
+    if test_failed_rewards.HAS_RATE_LIMITS:
+        actions += [test_failed_rewards.with_limits(1.0)]
+    if VERSION >= (0, 9):
+        actions += [test_long_prompts.in_agent_loop(rl_dataset.RLHFDataset, proof.chat("Door?"))]
     assert containment.break_each_hook("verl", actions, contained_errors_fail_the_test) <= OUT_OF_REACH
 
 

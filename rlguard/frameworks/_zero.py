@@ -4,7 +4,6 @@ DeepSpeed adds to a gradient in place, which raises the tensor's version. A tens
 backward pass, and whose version has not moved, was replaced. No value is read, so there is no GPU sync.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from rlguard.rules import lost_gradient
 from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Edits, set_item
 
+EARLY_BOUNDARY = "DeepSpeed took a micro-batch for a step's last, and another came before the step"
 _WHOLE, _OWN_PART = "all_grad_tensors", "averaged_gradients"
 """Where it keeps each group's gradient: whole tensors between micro-batches, and this rank's part after the last."""
 
@@ -34,8 +34,8 @@ class Pending:
     def __bool__(self) -> bool:
         return bool(self._before)
 
-    def check(self, early_boundary: Callable[[], tuple[str, str]]) -> Fault | None:
-        """After the pass. `early_boundary` gives cause and fix if DeepSpeed took an earlier pass for the last."""
+    def check(self, cause: str, fix: str) -> Fault | None:
+        """After the pass. The cause and the fix are for the case that DeepSpeed took an earlier pass for the last."""
         engine = self._engine
         optimizer, after = engine.optimizer, _held(engine.optimizer)
         lost = {
@@ -58,9 +58,7 @@ class Pending:
                 for group, old in lost.items()
             ]
 
-        if any(old.place == _OWN_PART for old in lost.values()):
-            cause, fix = early_boundary()
-        else:
+        if all(old.place == _WHOLE for old in lost.values()):
             import deepspeed
 
             steps = engine.gradient_accumulation_steps()

@@ -19,7 +19,7 @@ EVAL_METRICS = Target("openrlhf.trainer.ppo_trainer:compute_eval_metrics", "0.9.
 def is_prompt_set(call: Call) -> bool:
     """At MAKE_LOADER. Batch inference loads prompts too, but has no engines to count."""
     prompts = any(cls.__name__ == "PromptDataset" for cls in type(call["replay_buffer"]).__mro__)
-    return prompts and value(call.instance.args, "vllm.num_engines") is not None
+    return prompts and value(getattr(call.instance, "args", None), "vllm.num_engines") is not None
 
 
 def reward_source(args: Any) -> str:

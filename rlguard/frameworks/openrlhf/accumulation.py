@@ -19,7 +19,7 @@ def backward(call: Call) -> Steps:
     pending = _zero.Pending(model if hasattr(type(model), "backward") else getattr(model, "model", None))
     if pending:
         yield RUN
-        yield pending.check(lambda: _early_boundary(call))
+        yield pending.check(*_early_boundary(call))
 
 
 def _early_boundary(call: Call) -> tuple[str, str]:
@@ -27,4 +27,4 @@ def _early_boundary(call: Call) -> tuple[str, str]:
     if getattr(call.instance, "use_dynamic_batch", False):
         dynamic = flag("train.dynamic_batch_enable")
         return f"with {dynamic}, DeepSpeed takes every micro-batch for a step's last", f"{stage_3}, or drop {dynamic}"
-    return "DeepSpeed took a micro-batch for a step's last, and another came before the step", stage_3
+    return _zero.EARLY_BOUNDARY, stage_3

@@ -15,10 +15,11 @@ _FIRST_BATCHES = 4
 
 @guard(_loop.MAKE_LOADER, rules=[cut_text.RULE], reads=["replay_buffer"], run_of=lambda call: call["replay_buffer"])
 def prompt_set(call: Call) -> Steps:
-    dataset, args = call["replay_buffer"], call.instance.args
-    if not _loop.is_prompt_set(call) or not _is_surveyed(args, dataset.tokenizer):
+    if not _loop.is_prompt_set(call):
         return
-    if _callers.first_override(dataset, ("__getitem__", "collate_fn"), "openrlhf"):
+    dataset, args = call["replay_buffer"], call.instance.args
+    own_items = _callers.first_override(dataset, ("__getitem__", "collate_fn"), "openrlhf")
+    if own_items or not _is_surveyed(args, dataset.tokenizer):
         return
     prompts, limit = dataset.prompts, _limit(args, dataset.tokenizer)
     if limit.tokens < 0 and prompts:

@@ -1,0 +1,22 @@
+"""TRL on the DeepSpeed that loses gradients. It is tested here, because TRL's own environments have no DeepSpeed."""
+
+import pytest
+
+from integrations import proof
+
+
+def norm(micro, **variables):
+    rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": proof.free_port()}
+    done = proof.python("-m", "integrations.trl_on_deepspeed", proof.model_folder(), micro, variables=rank | variables)
+    assert done.returncode == 0, done.stderr
+    return float(done.stdout.split()[-1]), done.stderr
+
+
+@pytest.mark.processes
+@proof.needs(proof.version("deepspeed") == (0, 17, 6), "DeepSpeed that loses gradients on ZeRO-2")
+def test_accumulation_on_zero_2():
+    whole, quiet = norm(4, RLGUARD=1)
+    lost, warning = norm(1, RLGUARD=1)
+    mended, _ = norm(1, RLGUARD=1, RLGUARD_RULES="lost-gradient=fix")
+    assert "rlguard" not in quiet and "DeepSpeed 0.17.6 does not add up the 4 micro-batches" in warning
+    assert mended == pytest.approx(whole, rel=1e-4) and lost < whole / 2

@@ -1,0 +1,94 @@
+"""verl's own `sft_trainer` on a CPU, under torchrun."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from integrations import jobs, proof
+from integrations.proof import chat, needs
+from integrations.verl import rig
+from integrations.verl.main_ppo import command
+from integrations.verl.rig import VERSION
+from integrations.verl.test_sft import LONG_ANSWER, LONG_PROMPT, SYSTEM
+
+pytestmark = [pytest.mark.processes, needs(VERSION >= (0, 9), "platform registry, through which a CPU stands in")]
+long_tail = pytest.mark.long_tail
+
+HEALTHY = [(f"Door {number}?", "Left.") for number in range(8)]
+_JOB = {
+    "data.train_batch_size": 4,
+    "data.max_length": 64,
+    "data.num_workers": 0,
+    "model.use_remove_padding": False,
+    "+model.override_config.attn_implementation": "sdpa",
+    "engine.strategy": "fsdp2",
+    "+engine.mixed_precision": "{param_dtype:fp32}",
+    "optim.lr": 1e-3,
+    "trainer.device": "cpu",
+    "trainer.total_epochs": 2,
+    "trainer.logger": "[file]",
+}
+
+
+def sft(rows, *, guarded, ranks=1, checkpoints=None, **settings):
+    folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
+    overrides = _JOB | {name.replace("__", "."): value for name, value in settings.items()}
+    overrides |= {"data.train_files": rig.parquet([{"messages": SYSTEM + chat(*row)} for row in rows])}
+    overrides |= {"model.path": proof.model_folder(), "hydra.run.dir": folder / "hydra"}
+    overrides |= {"trainer.default_local_dir": checkpoints or folder / "checkpoints"}
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={proof.free_port()}", "-m", "integrations.verl.sft_command"]
+    variables = command.environment(folder) | (jobs.guarding(folder) if guarded else {})
+    done = proof.python(*torchrun, *(f"{name}={value}" for name, value in overrides.items()), variables=variables)
+    steps = {step: (each["train/loss"], each["train/grad_norm"]) for step, each in command.metrics(folder).items()}
+    return jobs.Job.of(done, folder, steps)
+
+
+def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
+    bare = sft(HEALTHY, guarded=False, checkpoints=tmp_path, trainer__save_freq="after_each_epoch")
+    assert list(bare.result) == [1, 2, 3, 4], bare.output
+    job = sft(HEALTHY, guarded=True)
+    job.assert_healthy(
+        "sft_trainer", ["MultiTurnSFTDataset.__init__", "Tracking.__init__", "TrainingWorker.train_batch"]
+    )
+    assert job.result == bare.result
+
+    shutil.rmtree(tmp_path / "global_step_4")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    ends_early = sft(HEALTHY, guarded=False, checkpoints=tmp_path)
+    assert (ends_early.done.returncode, ends_early.result) == (0, {})
+    resumed = sft(HEALTHY, guarded=True, checkpoints=tmp_path)
+    assert resumed.result == {step: bare.result[step] for step in (3, 4)}, resumed.output
+    assert [each["action"] for each in resumed.findings("zero-steps")] == ["fix"]
+
+
+def test_a_dataset_of_the_users_own_is_judged_by_its_batches():
+    own = {"data__custom_cls__path": Path(__file__).with_name("own_sft_dataset.py"), "data__custom_cls__name": "Own"}
+    job = sft([LONG_PROMPT] * 4, guarded=True, data__truncation="right", trainer__total_epochs=1, **own)
+    assert job.result[1][0] is None, job.output  # a NaN loss
+    (message,) = job.messages("no-loss-tokens")
+    assert "4 of 4 rows in a batch" in message and "masked tokens fill data.max_length=64" in message
+
+
+@long_tail
+def test_two_ranks_say_it_once():
+    job = sft([*HEALTHY[2:], LONG_PROMPT, LONG_ANSWER], guarded=True, ranks=2, data__truncation="right")
+    assert job.done.returncode == 0 and job.rules == ["no-loss-tokens", "cut-text"], job.output
+    assert all(
+        job.output.count(f"rlguard[{rule}]") == 1 and job.findings(rule)[0]["ranks"] == [0, 1] for rule in job.rules
+    )
+
+
+@long_tail
+def test_fewer_rows_than_a_batch():
+    assert "ZeroDivisionError" in sft(HEALTHY[:3], guarded=False).output
+    sft(HEALTHY[:3], guarded=True).assert_stopped_by("zero-steps", "has 3 rows", "needs 4", "data.train_batch_size")
+
+
+@long_tail
+def test_a_micro_batch_that_does_not_divide():
+    settings = {"data__use_dynamic_bsz": False, "data__micro_batch_size_per_gpu": 3}
+    assert "must be divisible by force_group_size" in sft(HEALTHY, guarded=False, **settings).output
+    sft(HEALTHY, guarded=True, **settings).assert_stopped_by("batch-stride", "data.micro_batch_size_per_gpu to 2 or 4")
