@@ -43,6 +43,15 @@ def config(*overrides):
         return compose("ppo_trainer", list(overrides))
 
 
+def in_a_run(action, *overrides):
+    """verl's datasets are not handed the run's config, but its entry points hold one while they build them."""
+
+    def entry_point(config):
+        return action()
+
+    return lambda: entry_point(config(*overrides))
+
+
 def rollouts(scores, uids=None, lengths=None, width=4):
     """A padded batch, with each score on its response's last token."""
     size = len(scores)

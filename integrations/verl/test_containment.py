@@ -35,6 +35,7 @@ OUT_OF_REACH = {
     "verl.adapter_sft.training_begins",
     "verl.resuming.loader_state",
     # It starts 64 processes a call.
+    "verl.failed_rewards.all_scores",
     "verl.failed_rewards.one_score",
     "verl.failed_rewards.prime",
 }

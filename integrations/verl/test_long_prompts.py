@@ -29,7 +29,7 @@ def reading(data, cls=RLHFDataset, **settings):
 
 def test_they_are_named_at_the_start():
     phrases = "2 of 8 prompts have more than 64 tokens", "rows 2, 5", "data.filter_overlong_prompts=True"
-    shown = prove(reading(rows()), "cut-text", "raise" if TOKENISES else "warn", *phrases)
+    shown = prove(rig.in_a_run(reading(rows())), "cut-text", "raise" if TOKENISES else "warn", *phrases)
     assert isinstance(shown.bare, Crash) == TOKENISES
     assert ("cuts off their start" in shown.finding.message) == (VERSION >= (0, 8))
 
@@ -42,11 +42,8 @@ def test_a_dataset_that_cuts_them(side, part):
 
 @needs(TOKENISES, "dataset that dies on a long prompt")
 def test_a_run_that_may_end_before_the_row_only_warns():
-    def action():
-        config = rig.config("trainer.total_training_steps=1")
-        return len(rig.dataset(rows(), filter_overlong_prompts=False)), config.trainer.total_training_steps
-
-    prove(action, "cut-text", "warn", "the run dies when it reaches one")
+    for action in (reading(rows()), rig.in_a_run(reading(rows()), "trainer.total_training_steps=1")):
+        prove(action, "cut-text", "warn", "the run dies when it reaches one")
 
 
 def test_a_prompt_that_just_fits_and_one_that_just_does_not():

@@ -61,7 +61,9 @@ def test_no_row_has_a_token_to_learn_from(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_row_with_the_default_truncation(kind):
-    shown = prove(loss_tokens([SHORT, LONG_ANSWER], kind, truncation="error"), "cut-text", "raise", "row 1", "dies")
+    shown = prove(
+        rig.in_a_run(loss_tokens([SHORT, LONG_ANSWER], kind, truncation="error")), "cut-text", "raise", "row 1", "dies"
+    )
     assert isinstance(shown.bare, Crash)
 
 
@@ -126,11 +128,11 @@ def resumed(step, workers=0, epochs=2):
         folder, first = tempfile.mkdtemp(dir=proof.SCRATCH.name), loader(workers)
         with mock.patch.object(first, "state_dict", lambda: state_after(step, workers)):
             handler_at(folder, first).save_checkpoint(step)
-        config, second = rig.config(f"trainer.total_epochs={epochs}"), loader(workers)
-        assert handler_at(folder, second).load_checkpoint() == step and config
+        second = loader(workers)
+        assert handler_at(folder, second).load_checkpoint() == step
         return len(list(second))
 
-    return action
+    return rig.in_a_run(action, f"trainer.total_epochs={epochs}")
 
 
 @needs(VERSION >= (0, 7), "checkpoint handler that works without a process group")
@@ -142,7 +144,7 @@ def test_resuming_at_the_end_of_an_epoch(workers):
     untouched(resumed(3, workers, epochs=1))
 
 
-@needs((0, 5) <= VERSION < (0, 7), "FSDP trainer that resumes")
+@needs(VERSION[:2] == (0, 6), "FSDP trainer that resumes, and imports in its environment")
 def test_the_fsdp_trainer_resumes_there_too(tmp_path):
     from verl.trainer.fsdp_sft_trainer import FSDPSFTTrainer
 

@@ -39,4 +39,5 @@ def most_tokens(value: Any) -> int:
         return 1 + (len(value) if value.isascii() else len(value.encode(errors="replace")))
     if isinstance(value, Mapping):
         return _PER_MESSAGE + sum(map(most_tokens, value.values()))
-    return sum(map(most_tokens, value)) if isinstance(value, (list, tuple)) else 0
+    is_sequence = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1  # pandas gives arrays
+    return sum(map(most_tokens, value)) if is_sequence else 0

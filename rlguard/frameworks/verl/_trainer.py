@@ -58,7 +58,9 @@ def uses_queue(config: Any) -> bool:
 
 
 def reads_every_row(call: Call) -> bool:
-    return setting(config_above(call), "trainer.total_training_steps") is None
+    """Whether a dataset is being built for a run that goes through whole epochs."""
+    config = config_above(call)
+    return config is not None and setting(config, "trainer.total_training_steps") is None
 
 
 def _find(call: Call) -> Any:

@@ -43,22 +43,26 @@ def attempt(call: Call) -> Steps:
         notes["cause"] = f"{REWARD_FUNCTION} returned a dict without 'score'" * unreadable
 
 
-@guard(f"{_PRIME}:parallel_compute_score_async", rules=RULES, reads=["completions"], run_of=_trainer.of)
+@guard(f"{_PRIME}:PrimeRewardManager.verify", rules=RULES, reads=["data"], run_of=instance)
 def prime(call: Call) -> Steps:
-    call.notes["unscored"] = 0
-    yield ATTEMPT
-    size = len(call["completions"])
-    if call.error is not None:  # `verify` then scores the whole batch 0
-        causes = [_failures.describe(call.error)] * size
-    else:
-        causes = [f"{REWARD_FUNCTION} returned None, or raised an error that verl has printed"] * call.notes["unscored"]
-    if causes:
+    """It catches whatever is raised below it, so this is the place to stop."""
+    call.notes["causes"] = []
+    yield RUN
+    size = len(call["data"])
+    if causes := call.notes["causes"]:
         fix = f"return a number from {REWARD_FUNCTION} on every path"
         yield failed_rollout.found(causes, size, "verl gave them a reward of 0", fatal=len(causes) == size > 1, fix=fix)
+
+
+@prime.also(f"{_PRIME}:parallel_compute_score_async", reads=["completions"], inner=True)
+def all_scores(call: Call) -> Steps:
+    yield ATTEMPT
+    if call.outer and call.error is not None:
+        call.outer.notes["causes"] = [_failures.describe(call.error)] * len(call["completions"])
 
 
 @prime.also(f"{_PRIME}:single_compute_score", inner=True)
 def one_score(call: Call) -> Steps:
     yield RUN
     if call.outer and call.result is None:
-        call.outer.notes["unscored"] += 1
+        call.outer.notes["causes"].append(f"{REWARD_FUNCTION} returned None, or raised an error that verl has printed")

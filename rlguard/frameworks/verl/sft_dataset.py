@@ -73,7 +73,7 @@ def _unanswered(dataset: Any) -> dict[int, list[str]]:
     """The rows in which no turn has the role 'assistant', with the roles that they have."""
     found = {}
     for row, messages in enumerate(getattr(dataset, "messages", ())):
-        if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        if hasattr(messages, "__iter__") and all(isinstance(message, dict) for message in messages):
             roles = [message.get("role") for message in messages]
             if roles and all(isinstance(role, str) for role in roles) and "assistant" not in roles:
                 found[row] = roles
