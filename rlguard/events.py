@@ -147,6 +147,8 @@ class Rollouts(Event):
     """The estimator reads the rewards by function, not their sum."""
     kl_in_reward: Field[bool] = Field(False)
     kl_terms: Field[Sequence[float] | None] = Field()
+    advantages_before_kl: Field[Sequence[float] | None] = Field()
+    """Where the KL term is added after the baseline is taken off."""
     all_masked: Field[bool] = Field(False)
     """Every response hit the length limit, and is masked out of the loss for it."""
     other_signal: Field[bool] = Field(False)

@@ -104,7 +104,7 @@ def test_a_failure_is_placed_in_the_users_code_and_without_its_text():
 
 def test_a_traceback_inside_the_text_of_a_remote_error_is_no_place():
     cause = RuntimeError('the sandbox said\n  File "secret.py", line 1, in answer\n')
-    remote = Exception()
+    text = f'ray::Worker\n  File "/jobs/reward.py", line 7, in score\n    run()\nRuntimeError: {cause}'
+    remote = type("RayTaskError", (Exception,), {})(text)
     remote.cause = cause
-    remote.traceback_str = f'ray::Worker\n  File "/jobs/reward.py", line 7, in score\n    run()\nRuntimeError: {cause}'
     assert _failures.describe(remote) == "RuntimeError at reward.py:7 in score"

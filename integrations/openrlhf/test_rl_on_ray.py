@@ -129,5 +129,6 @@ def test_a_lost_gradient_is_added_back_on_both_ranks():
     job = on_ray(rows(size=4), guarded=True, rules="lost-gradient=fix", train__max_tokens_per_gpu=32, **flags)
     (finding,) = job.findings("lost-gradient")
     assert (finding["action"], finding["ranks"]) == ("fix", [0, 1])
+    assert job.output.count("rlguard[lost-gradient]") == 1
     norm, expected = (each.result.steps[1]["actor_grad_norm"] for each in (job, whole))
     assert math.isclose(norm, expected, rel_tol=0.01)

@@ -138,6 +138,16 @@ def test_a_tie_gets_an_advantage_from_rounding():
     assert not prove(action, "tied-group", "fix", rules={"tied-group": "fix"}).result.has_moved
 
 
+def test_a_tie_beside_a_kl_term_in_the_reward():
+    def second_step(label):
+        return in_one_process(rows(label, size=4), algo__kl__init_coef=0.5, train__num_episodes=2, **EIGHT)
+
+    exact = untouched(second_step("0.5 all")).steps[2]
+    shown = prove(second_step("0.7 all"), "tied-group", "fix", "8 responses", "up to 10", rules={"tied-group": "fix"})
+    assert exact["kl"] and shown.bare.steps[2]["policy_loss"] != pytest.approx(exact["policy_loss"], abs=0.1)
+    assert shown.result.steps[2]["policy_loss"] == pytest.approx(exact["policy_loss"], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("label", "estimator"), [("0.5", "group_norm"), ("0.7", "dr_grpo"), ("0.7", "reinforce_baseline")]
 )

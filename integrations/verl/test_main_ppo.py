@@ -52,10 +52,10 @@ DEFAULT_PATHS = {
 
 @functools.cache
 def unguarded(trainer):
-    """V1 exits with 0 after all these faults, and the older trainer dies on its last."""
-    faults = ["one None", "one error"] if trainer == "V1" else []
-    job = command.run([*HEALTHY, "one NaN", *faults, "one empty"], guarded=False, settings=TRAINERS[trainer])
-    assert (job.done.returncode, max(job.result)) == ((0, 6) if trainer == "V1" else (1, 3)), job.output
+    """Each trainer goes on through these faults, and dies on the last."""
+    faults = ["one error", "one empty", "one None"] if trainer == "V1" else ["one empty"]
+    job = command.run([*HEALTHY, "one NaN", *faults], guarded=False, settings=TRAINERS[trainer])
+    assert (job.done.returncode, max(job.result)) == (1, 2 + len(faults)), job.output
     return job
 
 

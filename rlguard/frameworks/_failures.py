@@ -13,7 +13,7 @@ _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.s
 
 def origin(error: BaseException) -> BaseException:
     """Ray hands on a worker's exception inside one of its own."""
-    while isinstance(vars(error).get("cause"), BaseException) and "traceback_str" in vars(error):
+    while any(cls.__name__ == "RayTaskError" for cls in type(error).__mro__):
         error = vars(error)["cause"]
     return error
 
@@ -38,7 +38,7 @@ def _frames(error: BaseException) -> list[tuple[str, object, str]]:
     if cause is error:
         return [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
     # Only the text of its traceback has come along, and that ends with the exception's own text.
-    stack = str(vars(error)["traceback_str"])
+    stack = str(error)
     return _FRAME.findall(stack.rpartition(str(cause))[0] or stack) if str(cause) else _FRAME.findall(stack)
 
 

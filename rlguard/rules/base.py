@@ -55,6 +55,8 @@ class Fault:
     """The user's own code that comes after what was seen, if any. The default action is then a warning."""
     dataset_size: int | None = None
     """Set where the fault is about a whole dataset, which every rank sees alike."""
+    on_every_rank: bool = False
+    """Any other fault that all ranks find alike, so that one of them prints it."""
     rows_are_gone: bool = False
     """The framework has removed them from the dataset."""
     variant: str = ""

@@ -26,8 +26,10 @@ NOISE = 1e-4
 @RULE.on(Rollouts)
 def check(rollouts: Rollouts) -> Iterator[Fault]:
     tied = [row for rows in groups.tied(rollouts, groups.by_id(rollouts.groups)) for row in rows]
-    # With any other baseline, or a KL term in the rewards, a tied group may have true advantages.
-    if not tied or rollouts.baseline != "group" or rollouts.kl_in_reward or (advantages := rollouts.advantages) is None:
+    # With any other baseline, or from a KL term in the rewards, a tied group may have true advantages.
+    if not tied or rollouts.baseline != "group":
+        return
+    if (advantages := rollouts.advantages_before_kl if rollouts.kl_in_reward else rollouts.advantages) is None:
         return
     sizes = {row: abs(value) for row in tied if (value := advantages[row]) and abs(value) > NOISE}
     if not sizes:

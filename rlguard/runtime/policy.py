@@ -131,8 +131,9 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
     identity, new = ledger.enter(fault, scene.place, action, routine, describe)
     if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
         scene.run.said.add(identity)
-        # Every rank sees a dataset's fault, and a rank that stops must say why.
-        aloud = action == "raise" or fault.dataset_size is None or scene.host.peers.speaks(identity)
+        shared = fault.on_every_rank or fault.dataset_size is not None
+        # A rank that stops must say why.
+        aloud = action == "raise" or not shared or scene.host.peers.speaks(identity)
         level = logging.ERROR if action == "raise" else logging.WARNING
         log.emit(level if aloud and not routine else logging.DEBUG, describe()[0])
     return describe

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from rlguard.frameworks import _callers
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.runtime.call import Call
 from rlguard.runtime.targets import Target
@@ -20,6 +21,12 @@ def is_prompt_set(call: Call) -> bool:
     """At MAKE_LOADER. Batch inference loads prompts too, but has no engines to count."""
     prompts = any(cls.__name__ == "PromptDataset" for cls in type(call["replay_buffer"]).__mro__)
     return prompts and value(getattr(call.instance, "args", None), "vllm.num_engines") is not None
+
+
+def own_maker(call: Call) -> str:
+    """At MAKE_BATCH: a method of the user's that gets the samples after this."""
+    methods = ("split_rollout_samples", "make_experience", "compute_advantages_and_returns")
+    return _callers.first_override(call.instance, methods, "openrlhf")
 
 
 def reward_source(args: Any) -> str:

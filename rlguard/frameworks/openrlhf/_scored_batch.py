@@ -36,6 +36,8 @@ class ScoredBatch:
         self._indexed = getattr(self._parts[0], "index", None) is not None
         if self._indexed:
             self._places.sort(key=lambda place: self._parts[place[0]].index[place[1]])
+        kl_in_reward = call.instance.initial_model_group is not None and not value(self._args, "algo.kl.use_loss")
+        self._kl_terms = self._column(self._kl_of) if kl_in_reward else None
 
     def fields(self) -> dict[str, Any]:
         """All but the rewards, which the length penalties have yet to change."""
@@ -43,15 +45,14 @@ class ScoredBatch:
         names = {"reward_code": _loop.reward_source(self._args)}
         if self._estimator == "group_norm":
             names["no_scaling"] = f"{flag('algo.advantage.estimator')} dr_grpo"
-        kl_in_reward = call.instance.initial_model_group is not None and not value(self._args, "algo.kl.use_loss")
         return {
             "step": _loop.step(call),
             "groups": [row // samples for row in range(len(self._places))],
             "lengths": lambda: self._column(lambda part: part.action_mask.sum(dim=-1).tolist()),
             "ids": lambda: self._column(_response_ids),
             "stop_reasons": self._stop_reasons,
-            "kl_in_reward": kl_in_reward,
-            "kl_terms": self._column(self._kl_terms) if kl_in_reward else None,
+            "kl_in_reward": self._kl_terms is not None,
+            "kl_terms": self._kl_terms,
             "baseline": _BASELINES.get(self._estimator, "own"),
             "source_rows": self._source_rows,
             "names": names,
@@ -70,12 +71,25 @@ class ScoredBatch:
     def advantages(self) -> list[float]:
         return self._column(lambda part: _advantages.furthest_from_zero(part.advantages, part.action_mask))
 
+    def advantages_before_kl(self) -> list[float] | None:
+        """A row's logged return is its reward less the baseline, plus its KL term. Half precision would blur that."""
+        if self._kl_terms is None or any(part.info["return"].element_size() < 4 for part in self._parts):
+            return None
+        returns = self._column(lambda part: part.info["return"].tolist())
+        return [whole - term for whole, term in zip(returns, self._kl_terms, strict=True)]
+
     def zero(self, rows: Sequence[int]) -> Edits:
-        return [
-            set_attribute(self._parts[at], name, _advantages.zeroed(getattr(self._parts[at], name), own))
-            for at, own in self._by_part(rows).items()
-            for name in ("advantages", "returns")
-        ]
+        """What the KL term has added stays."""
+        false = dict(zip(self._places, self.advantages_before_kl() or (), strict=False))
+        edits = []
+        for at, own in self._by_part(rows).items():
+            part = self._parts[at]
+            for name in ("advantages", "returns"):
+                values = getattr(part, name).clone()
+                for row in own:
+                    values[row] = (values[row] - false[at, row]) * part.action_mask[row] if false else 0
+                edits.append(set_attribute(part, name, values))
+        return edits
 
     def leave_out(self, rows: Sequence[int]) -> Edits:
         """The estimator runs on the other rows alone: even a zeroed group would move a batch's mean and spread."""
@@ -107,7 +121,7 @@ class ScoredBatch:
             found[at].append(row)
         return found
 
-    def _kl_terms(self, part: Any) -> Any:
+    def _kl_of(self, part: Any) -> Any:
         return (-self._call.instance.kl_ctl.value * part.kl * part.action_mask).sum(dim=-1).tolist()
 
     def _stop_reasons(self) -> list[str] | None:

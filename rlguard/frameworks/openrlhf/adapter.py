@@ -30,7 +30,8 @@ def advantages(call: Call) -> Steps:
     yield Emit(EarlyRollouts(**fields, rewards=early), remedies)
     yield RUN
     # A KL term in the reward may be a way to learn from the reference model.
-    fields |= {"other_signal": fields["kl_in_reward"], "advantages": batch.advantages}
+    fields |= {"other_signal": fields["kl_in_reward"]}
+    fields |= {"advantages": batch.advantages, "advantages_before_kl": batch.advantages_before_kl}
     # The length penalties are in now. A repair has logged 0 for what was not finite.
     rewards = [final if math.isfinite(each) else each for each, final in zip(early, batch.rewards(), strict=True)]
     yield Emit(Rollouts(**fields, rewards=rewards), remedies)

@@ -11,7 +11,9 @@ from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 _MEAN = "the mean of the other rows"
 
 
-@guard(_loop.MAKE_BATCH, rules=[ragged_column.RULE], reads=["rollout_samples"], run_of=instance)
+@guard(
+    _loop.MAKE_BATCH, rules=[ragged_column.RULE], reads=["rollout_samples"], run_of=instance, users_code=_loop.own_maker
+)
 def differing_keys(call: Call) -> Steps:
     samples = call["rollout_samples"]
     infos = [getattr(sample, "info", None) or {} for sample in samples]

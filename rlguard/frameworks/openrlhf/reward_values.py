@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from rlguard.frameworks import _callers, _failures
+from rlguard.frameworks import _failures
 from rlguard.frameworks.openrlhf import _loop
 from rlguard.rules import failed_rollout, malformed_reward
 from rlguard.rules.base import Fault
@@ -64,9 +64,7 @@ def unreadable(call: Call) -> Steps:
     rules=RULES,
     reads=["rollout_samples"],
     run_of=instance,
-    users_code=lambda call: _callers.first_override(
-        call.instance, ("split_rollout_samples", "make_experience", "compute_advantages_and_returns"), "openrlhf"
-    ),
+    users_code=_loop.own_maker,
 )
 def one_for_each(call: Call) -> Steps:
     maker, samples = call.instance, call["rollout_samples"]

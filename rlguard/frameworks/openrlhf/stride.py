@@ -1,6 +1,5 @@
 """A rollout batch that would jam the ranks, where its size could not be known at the start."""
 
-from rlguard.frameworks import _callers
 from rlguard.frameworks.openrlhf import _loop
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.frameworks.openrlhf._layout import Layout
@@ -14,7 +13,7 @@ from rlguard.runtime.guard import Steps, guard, instance
     rules=[batch_stride.RULE],
     reads=["rollout_samples"],
     run_of=instance,
-    users_code=lambda call: _callers.first_override(call.instance, ("split_rollout_samples",), "openrlhf"),
+    users_code=_loop.own_maker,
 )
 def filtered_batch(call: Call) -> Steps:
     args = call.instance.strategy.args

@@ -6,7 +6,7 @@ from rlguard.events import Setup, Split, Tokens
 from rlguard.frameworks import _callers
 from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import NOT_OURS, Emit, Steps, guard, instance
+from rlguard.runtime.guard import NOT_OURS, Emit, Steps, Unwatched, guard, instance
 from rlguard.runtime.targets import Target
 
 _FIRST_BATCHES = 4
@@ -19,6 +19,8 @@ def training_begins(call: Call) -> Steps:
     trainer: Any = _callers.nearest_self(call)
     if not _sft.is_trainer(trainer) or not getattr(getattr(trainer, "train_dataloader", None), "batch_size", None):
         yield NOT_OURS
+    if not hasattr(trainer, "training_client") and not _sft.is_surveyed(trainer.train_dataloader.dataset):
+        yield Unwatched(type(trainer), "its dataset makes rows in its own way, so no loss mask is checked")
     loader, config = trainer.train_dataloader, trainer.config
     ranks, micro = getattr(loader.sampler, "num_replicas", 1), _trainer.setting(config, _MICRO)
     fixed = _trainer.setting(config, "data.use_dynamic_bsz") is False and micro and hasattr(trainer, "engine")

@@ -35,9 +35,9 @@ def in_worker(call: Call) -> Steps:
 
 @in_worker.also(
     Target(f"{_queue.BUFFER}.sample", "0.9"),
-    Target(f"{_queue.BUFFER}Async.sample", "0.9"),
     rules=[failed_rollout.RULE],
     reads=["global_steps", "partition_id"],
+    subclasses=True,
     run_of=instance,
 )
 def sample(call: Call) -> Steps:
@@ -113,7 +113,7 @@ class _Failures:
         notes, self.notes, self.in_a_row = self.notes, [], 0
         causes = [note["cause"] for note in notes]
         rows = numbered("dataset row", sorted({note["row"] for note in notes} - {None}))
-        step = f"{'validation at ' * (self._partition == 'val')}step {call['global_steps']}"
+        step = f"{'validation at ' * (self._partition == 'val')}step {_argument(call, 'global_steps')}"
         only_empty = set(causes) == {_EMPTY}
         fault = failed_rollout.found(
             causes,
@@ -128,9 +128,14 @@ class _Failures:
 
 
 def _failures_of(call: Call) -> _Failures:
-    partition = call["partition_id"]
+    partition = _argument(call, "partition_id")
     failures: _Failures = call.memory(call.instance).setdefault(partition, _Failures(partition))
     return failures
+
+
+def _argument(call: Call, name: str) -> Any:
+    """verl passes them by name, so a sampler of the user's may take **kwargs."""
+    return call[name] if call.keyword(name) is None else call.keyword(name)
 
 
 def _reward_function(config: Any) -> str:

@@ -35,7 +35,7 @@ def survey(call: Call) -> Steps:
     filled = (
         [] if refuses else [row for row in found.rows if row not in unanswered and not dataset[row]["loss_mask"].any()]
     )
-    yield _without_loss(unanswered, filled, size, setting, found.complete)
+    yield _numbered(dataset, _without_loss(unanswered, filled, size, setting, found.complete))
     if refuses:
         effect = "with data.truncation=error the run dies when it reaches one"
     else:
@@ -45,7 +45,13 @@ def survey(call: Call) -> Steps:
     limit = cut_text.Limit(dataset.max_length, setting, effect, f"raise {_SETTING}, or remove these rows")
     rows = found.rows if refuses else sorted(set(found.rows) - {*filled, *unanswered})
     fatal = refuses and _trainer.reads_every_row(call)
-    yield cut_text.in_dataset("row", rows, size, limit, complete=found.complete, fatal=fatal)
+    yield _numbered(dataset, cut_text.in_dataset("row", rows, size, limit, complete=found.complete, fatal=fatal))
+
+
+def _numbered(dataset: Any, fault: Fault | None) -> Fault | None:
+    if fault and getattr(dataset, "shuffle", False) and getattr(dataset, "max_samples", -1) == len(dataset):
+        fault.where = "rows are counted in the random sample that max_samples has drawn"
+    return fault
 
 
 def _too_long(dataset: Any) -> _long_rows.Search:
