@@ -94,6 +94,12 @@ def test_a_filter_that_keeps_nothing():
     assert job.rules == ["no-signal", "zero-steps"] and "40 groups" in job.messages("no-signal")[0]
 
 
+@long_tail
+def test_a_micro_batch_with_no_token():
+    job = on_ray(rows("empty", size=4), guarded=True, train__micro_batch_size=1, **AGENT)
+    job.assert_stopped_by("empty-response", "ActorPPOTrainer.ppo_train", "left a whole micro-batch without a token")
+
+
 UNEVEN = TWO_RANKS | {"train__batch_size": 8}
 
 

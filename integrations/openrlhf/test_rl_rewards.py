@@ -1,5 +1,6 @@
 """Rewards in `train_ppo_ray`, in one process. test_rl_on_ray.py proves the same seams on Ray."""
 
+import asyncio
 import math
 import re
 from unittest import mock
@@ -200,6 +201,14 @@ def test_a_reward_function_that_raises(label, place):
     shown = prove(one_step(label), "failed-rollout", "raise", "1 of 4 samples")
     assert shown.bare.is_a(AttributeError, "'NoneType' object")
     assert re.search(place, shown.finding.message) and "Door" not in shown.finding.message
+
+
+@WITH_EXECUTORS
+def test_a_reward_server_that_does_not_answer():
+    nobody = f"http://127.0.0.1:{proof.free_port()}/reward"
+    real_sleep = asyncio.sleep
+    with mock.patch.object(asyncio, "sleep", lambda seconds: real_sleep(0)):  # between its five attempts
+        prove(one_step(reward__remote_url=nobody), "failed-rollout", "raise", "4 of 4", "RuntimeError", "_post_request")
 
 
 @WITH_EXECUTORS

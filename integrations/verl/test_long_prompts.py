@@ -29,7 +29,8 @@ def reading(data, cls=RLHFDataset, **settings):
 
 def test_they_are_named_at_the_start():
     phrases = "2 of 8 prompts have more than 64 tokens", "rows 2, 5", "data.filter_overlong_prompts=True"
-    shown = prove(rig.in_a_run(reading(rows())), "cut-text", "raise" if TOKENISES else "warn", *phrases)
+    action = rig.in_a_run(reading(rows()), "data.max_prompt_length=64")
+    shown = prove(action, "cut-text", "raise" if TOKENISES else "warn", *phrases)
     assert isinstance(shown.bare, Crash) == TOKENISES
     assert ("cuts off their start" in shown.finding.message) == (VERSION >= (0, 8))
 

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.processes, needs(VERSION >= (0, 9), "platform registry
 TRAINERS = {"V1": {}, "older": {"trainer.use_v1": False}}
 NO_VALIDATION = {"trainer.val_before_train": False}
 FILTERED = NO_VALIDATION | {"algorithm.filter_groups.enable": True, "algorithm.filter_groups.metric": "acc"}
+TWO_RANKS = {"trainer.n_gpus_per_node": 2, "actor_rollout_ref.rollout.tensor_model_parallel_size": 2}
 HEALTHY = ["none", "none"]
 LEARNING = ("actor/grad_norm", "actor/pg_loss", "actor/entropy", "critic/score/mean", "critic/advantages/max")
 
@@ -38,6 +39,8 @@ DEFAULT_PATHS = {
         "PPOTrainer._init_dataloader",
         "AgentLoopOutput.as_dict",
         "ReplayBuffer.sample",
+        "ReplayBuffer._sync_metadata_from_transfer_queue",
+        "PPOTrainer._compute_advantage",
         "ReplayBuffer._evict_terminal_groups",
     ],
     "older": [
@@ -139,6 +142,15 @@ def test_v1_replaces_failed_groups_until_all_fail():
     job.assert_stopped_by("failed-rollout", "would replace them without end", "KeyError at reward.py")
 
 
+@long_tail
+def test_a_reward_manager_that_turns_errors_into_zeros():
+    settings = NO_VALIDATION | {"reward.reward_manager.name": "rate_limited"}
+    job = command.run(["one error", "error everywhere", "error everywhere"], guarded=True, settings=settings)
+    assert [each["action"] for each in job.findings("failed-rollout")][:2] == ["warn", "raise"], job.output
+    assert "KeyError at reward.py" in job.messages("failed-rollout")[0]
+    assert job.done.returncode != 0 and max(job.result) <= 2
+
+
 def test_a_filter_that_never_fills_a_batch():
     job = command.run(["0 everywhere"], guarded=True, settings=FILTERED)
     assert [each["action"] for each in job.findings("no-signal")] == ["warn", "raise"]
@@ -166,8 +178,9 @@ def test_a_none_stops_the_older_trainer():
 
 
 UNEVEN = {
+    # All 16 responses would fit on one rank.
     "micro-batch": (
-        {"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 32},
+        TWO_RANKS | {"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 16},
         "must be divisible by force_group_size",
     ),
     "log-probs": (
@@ -195,8 +208,9 @@ def test_unguarded_those_sizes_fail_a_bare_assertion(case):
 
 
 @long_tail
-def test_v1_copes_with_uneven_workers_and_mini_batches():
+def test_v1_on_two_ranks_copes_with_uneven_workers_and_mini_batches():
     settings = {name: 3 for case in ("workers", "mini-batch") for name in UNEVEN[case][0] if name != "trainer.use_v1"}
+    settings |= TWO_RANKS | {"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 6}
     job = command.run(["none"], guarded=True, settings=settings | NO_VALIDATION)
     assert job.done.returncode == 0 and job.report["verdict"] == "clean", job.output
 

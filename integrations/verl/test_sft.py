@@ -90,7 +90,7 @@ def test_without_padding_the_end_is_cut_whichever_side_is_asked_for():
 
 def test_a_row_with_no_answer():
     shown = prove(loss_tokens([SHORT, ("Door?",)]), "no-loss-tokens", "warn", "no turn has the role 'assistant'")
-    assert shown.bare[1] == 0
+    assert isinstance(shown.bare, Crash) if VERSION[:2] == (0, 6) else shown.bare[1] == 0
 
 
 def test_a_dataset_that_makes_its_own_items_is_left_alone():

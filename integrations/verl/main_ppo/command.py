@@ -62,7 +62,7 @@ def run(faults, *, guarded, validation="none", rules="", settings=None, modules=
     overrides |= {"data.train_files": _prompts(faults), "data.val_files": _prompts([validation], first=1000)}
     overrides |= {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder / "hydra"}
     with ray_sandbox.opened() as sandbox:
-        ray_options = {f"++{name}": value for name, value in sandbox.init_options(cpus=8, gpus=1).items()}
+        ray_options = {f"++{name}": value for name, value in sandbox.init_options(cpus=8, gpus=2).items()}
         overrides |= _under("ray_kwargs.ray_init", ray_options) | (settings or {})
         arguments = [f"{name}={value}" for name, value in overrides.items()]
         done = sandbox.python(

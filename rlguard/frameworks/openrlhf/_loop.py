@@ -10,7 +10,7 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.targets import Target
 
 MAKER = "openrlhf.trainer.ppo_utils.experience_maker:RemoteExperienceMaker"
-MAKE_BATCH = f"{MAKER}.make_experience_batch"
+MAKE_BATCH = Target(f"{MAKER}.make_experience_batch", "0.8.11")
 MAKE_LOADER = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy.setup_dataloader"
 GENERATOR = "openrlhf.trainer.ppo_utils.samples_generator"
 READ_RESPONSE = Target(f"{GENERATOR}:SamplesGenerator._process_response_into_experience", "0.9.9")

@@ -68,7 +68,7 @@ def unreadable(call: Call) -> Steps:
 )
 def one_for_each(call: Call) -> Steps:
     maker, samples = call.instance, call["rollout_samples"]
-    if not all(hasattr(sample, "rewards") for sample in samples):  # 0.8.0 scores every batch later
+    if not all(hasattr(sample, "rewards") for sample in samples):  # early releases score every batch later
         return
     scored_later = maker.reward_model_group is not None or getattr(maker, "remote_reward_model", None) is not None
     if not all(sample.rewards is None for sample in samples) or not scored_later:
