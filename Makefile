@@ -14,7 +14,7 @@ lint: $(NOX)
 	$(NOX) --sessions lint
 
 sweep: $(NOX)
-	$(NOX) --parallel $(JOBS) --sessions sweep portability
+	$(NOX) --parallel $(JOBS) --sessions long_tail sweep portability
 	$(NOX) --sessions docs
 
 bench: $(NOX)

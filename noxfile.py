@@ -8,13 +8,14 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from integrations.environments import TEST_TOOLS, prepare
-from integrations.releases import RELEASES, newest
+from integrations.releases import RELEASES, WITH_LONG_TAIL, newest
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
+RESULTS = "integrations/results"
 BY_NAME = {release.name: release for release in RELEASES}
 
 
@@ -44,22 +45,30 @@ def portability(session, wrapt):
     session.run("pytest", "tests", *session.posargs)
 
 
+def run_tests(session, release, marks, results):
+    prepare(session, release)
+    tests = f"integrations/{release.framework}"
+    session.run("python", "-m", "pytest", tests, "-m", marks, f"--results={results}", *session.posargs)
+
+
 @nox.session(allow_parallel=True)
 @releases(in_ci_only=True)
 def integration(session, name):
-    release = BY_NAME[name]
-    prepare(session, release)
-    session.run("python", "-m", "pytest", f"integrations/{release.framework}", "-m", "not long_tail", *session.posargs)
+    run_tests(session, BY_NAME[name], "not long_tail", f"{session.create_tmp()}/{name}.json")
 
 
 @nox.session(allow_parallel=True)
 @releases(in_ci_only=False)
 def sweep(session, name):
     release = BY_NAME[name]
-    prepare(session, release)
-    results = f"--results=integrations/results/{release.name}.json"
-    chosen = [] if release == newest(release.framework) else ["-m", "not processes"]
-    session.run("python", "-m", "pytest", f"integrations/{release.framework}", *chosen, results, *session.posargs)
+    run_tests(session, release, "not long_tail" if release.in_ci else "not processes", f"{RESULTS}/{name}.json")
+
+
+@nox.session(allow_parallel=True)
+@nox.parametrize("framework", WITH_LONG_TAIL)
+def long_tail(session, framework):
+    release = newest(framework)
+    run_tests(session, release, "long_tail", f"{RESULTS}/{release.name}-long-tail.json")
 
 
 @nox.session

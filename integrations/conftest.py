@@ -63,7 +63,7 @@ def pytest_sessionfinish(session):
             "rules_proved": sorted(proof.PROVED),
             "fixed_upstream": sorted(proof.FIXED_UPSTREAM),
             "guards": proof.GUARD_STATES,
-            "called": sorted(proof.CALLED & proof.GUARD_STATES.keys()),
+            "called": sorted(proof.CALLED),
             "default_paths": proof.DEFAULT_PATHS,
         }
         Path(path).parent.mkdir(exist_ok=True)

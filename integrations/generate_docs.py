@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from integrations.releases import RELEASES, newest
+from integrations.releases import RELEASES, WITH_LONG_TAIL, newest
 from rlguard.cli.explain import sections
 from rlguard.rules.catalogue import RULES
 from rlguard.runtime import registry
@@ -85,7 +85,7 @@ def default_paths():
         for command, called in sorted(results["default_paths"].items()):
             rows.append([f"{release.name}, {command}", names(called)])
         attached = {target for target, state in results["guards"].items() if state == "active"}
-        if idle := attached - set(results["called"]):
+        if idle := attached - results["called"]:
             rows.append([f"{release.name}: attached, and called in no test", names(idle)])
     return table(["Run", "Guarded functions"], rows)
 
@@ -95,7 +95,16 @@ def names(targets):
 
 
 def results_of(release):
-    return json.loads((ROOT / "integrations" / "results" / f"{release.name}.json").read_text())
+    """With those of its long tail, where it has one."""
+    folder = ROOT / "integrations" / "results"
+    results = json.loads((folder / f"{release.name}.json").read_text())
+    if release.framework in WITH_LONG_TAIL and release == newest(release.framework):
+        more = json.loads((folder / f"{release.name}-long-tail.json").read_text())
+        results["tests"] = {outcome: count + more["tests"][outcome] for outcome, count in results["tests"].items()}
+        results["rules_proved"] += more["rules_proved"]
+        results["called"] += more["called"]
+    results["called"] = set(results["called"]) & results["guards"].keys()
+    return results
 
 
 def generated():

@@ -87,6 +87,8 @@ RELEASES = (
     Release("skyrl", "0.5.0", "skyrl-0.5.0"),
     Release("skyrl", "0.5.0", "skyrl-0.5.0", python="3.12", variant="py3.12"),
 )
+WITH_LONG_TAIL = ("verl", "openrlhf")
+"""Their newest release has further runs of the whole command, which only the sweep makes."""
 
 
 def newest(framework: str) -> Release:
