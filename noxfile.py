@@ -54,7 +54,7 @@ def run_tests(session, release, marks, results):
 @nox.session(allow_parallel=True)
 @releases(in_ci_only=True)
 def integration(session, name):
-    run_tests(session, BY_NAME[name], "not long_tail", f"{session.create_tmp()}/{name}.json")
+    run_tests(session, BY_NAME[name], "not long_tail", f"{session.virtualenv.location}/results.json")
 
 
 @nox.session(allow_parallel=True)

@@ -95,15 +95,13 @@ class Layout:
     def _for_log_probs(self) -> Iterator[Split]:
         if not (self._engines and self._trains_what_it_loads()) or (self._queue and not self._is_never_padded()):
             return
+        dynamic = {_ROLLOUT: f"{_ACTOR}.use_dynamic_bsz", _REF: f"{_REF}.log_prob_use_dynamic_bsz"}
         for scorer in self._scorers:
-            if not self._get(
-                f"{_ACTOR if scorer == _ROLLOUT else scorer}.{'log_prob_' * (scorer == _REF)}use_dynamic_bsz"
-            ):
+            # With an adapter, the actor also serves as the reference, and with its own settings.
+            if not self._get(dynamic[scorer]) and (scorer == _ROLLOUT or not self._has_adapter()):
                 micro, model = f"{scorer}.log_prob_micro_batch_size_per_gpu", _weights_of(scorer)
                 harm = _ASSERTS.format("after the first rollout")
-                # With an adapter, the actor also serves as the reference, and with its own settings.
-                if scorer == _ROLLOUT or not self._has_adapter():
-                    yield Split((BATCH, SAMPLES), (ranks(model), micro), harm, self._is_fsdp(model), (micro, BATCH))
+                yield Split((BATCH, SAMPLES), (ranks(model), micro), harm, self._is_fsdp(model), (micro, BATCH))
 
     def _is_never_padded(self) -> bool:
         minis = (self.sizes.get(f"{model}.ppo_mini_batch_size", 1) for model in self._trained)
