@@ -108,3 +108,12 @@ def test_a_traceback_inside_the_text_of_a_remote_error_is_no_place():
     remote = type("RayTaskError", (Exception,), {})(text)
     remote.cause = cause
     assert _failures.describe(remote) == "RuntimeError at reward.py:7 in score"
+
+
+def test_a_remote_timeout_has_lost_its_traceback_and_is_placed_by_what_waited_for_it():
+    def wait_for_reward():
+        remote = type("RayTaskError", (Exception,), {})("ray::Worker\nTimeoutError")
+        remote.cause = TimeoutError()
+        raise remote
+
+    assert _failures.describe(caught(wait_for_reward), {"wait_for_reward": "score"}) == "TimeoutError in score"

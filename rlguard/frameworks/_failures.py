@@ -4,9 +4,10 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
+Frame = tuple[str, object, str]
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (\S+)$', re.M)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
@@ -21,10 +22,11 @@ def origin(error: BaseException) -> BaseException:
 def describe(error: BaseException, threads: Mapping[str, str] = MappingProxyType({})) -> str:
     """The place is the deepest one in the user's own code, if there is any.
 
-    asyncio drops the traceback of a TimeoutError from a thread. `threads` says what a function runs in one.
+    asyncio drops the traceback of a TimeoutError from a thread or an actor. `threads` says what a function waits for.
     """
     kind = type(origin(error)).__name__
-    frames = [frame for frame in _frames(error) if not frame[0].startswith(_OWN_FOLDER) and not _is_plumbing(frame[0])]
+    here = [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+    frames = _telling(_remote_frames(error)) or _telling(here)
     if not frames:
         return kind
     if kind == "TimeoutError" and frames[-1][2] in threads:
@@ -33,13 +35,16 @@ def describe(error: BaseException, threads: Mapping[str, str] = MappingProxyType
     return f"{kind} at {os.path.basename(path)}:{line} in {function}"
 
 
-def _frames(error: BaseException) -> list[tuple[str, object, str]]:
-    cause = origin(error)
-    if cause is error:
-        return [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
-    # Only the text of its traceback has come along, and that ends with the exception's own text.
+def _remote_frames(error: BaseException) -> list[Frame]:
+    """Only the text of a worker's traceback comes along, and that ends with the exception's own text."""
+    if (cause := origin(error)) is error:
+        return []
     stack = str(error)
-    return _FRAME.findall(stack.rpartition(str(cause))[0] or stack) if str(cause) else _FRAME.findall(stack)
+    return _FRAME.findall((str(cause) and stack.rpartition(str(cause))[0]) or stack)
+
+
+def _telling(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if not frame[0].startswith(_OWN_FOLDER) and not _is_plumbing(frame[0])]
 
 
 def _is_installed(path: str) -> bool:

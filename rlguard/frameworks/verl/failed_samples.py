@@ -22,7 +22,7 @@ def in_worker(call: Call) -> Steps:
     config = call.instance.config
     if call.error is None or not _trainer.uses_queue(config):
         return
-    cause = _failures.describe(call.error, {"run_single": _reward_function(config)})
+    cause = _failures.describe(call.error, dict.fromkeys(("run_single", "_compute_score"), _reward_function(config)))
     info = call.keyword("extra_info")
     row = info.get("index") if isinstance(info, dict) else None
     note = {
