@@ -63,7 +63,7 @@ def gradient_accumulation(call: Call) -> Steps:
 
 
 @guard(
-    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", remote=True),
+    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", "0.8.11", remote=True),
     rules=[zero_steps.RULE],
     run_of=instance,
 )
