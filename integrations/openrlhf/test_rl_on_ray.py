@@ -109,6 +109,7 @@ def test_a_last_batch_that_would_hang_is_named_at_the_start():
     assert not job.result.steps
 
 
+@long_tail
 def test_a_filtered_batch_that_would_hang():
     job = on_ray(rows("0 all"), guarded=True, **UNEVEN, **FILTERED)
     job.assert_stopped_by("batch-stride", "gives the ranks 8, 4 rows", "the filter left an incomplete batch")
@@ -129,6 +130,7 @@ def test_an_even_last_batch_is_left_alone():
     assert job.report["verdict"] == "clean" and list(job.result.steps) == [1, 2]
 
 
+@long_tail
 def test_a_lost_gradient_is_added_back_on_both_ranks():
     flags = TWO_RANKS | {"train__dynamic_batch_enable": True}
     whole = on_ray(rows(size=4), guarded=False, train__max_tokens_per_gpu=1000, **flags)

@@ -109,6 +109,7 @@ def test_faults_that_v1_survives_and_a_none_that_stops_it():
     proof.PROVED.update(job.rules)
 
 
+@long_tail
 def test_v1_stops_if_a_whole_step_fails():
     job = command.run(["none", "error everywhere", "none"], guarded=True, settings=NO_VALIDATION)
     job.assert_stopped_by("failed-rollout", "16 of 16 samples", "step 2", "(16 times)")
