@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import pytest
+from openrlhf.trainer.ray import launcher
 from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
 
 from integrations import proof
@@ -17,7 +18,7 @@ from integrations.openrlhf.ppo_ray.command import (
     in_one_process,
     rows,
 )
-from integrations.openrlhf.rig import LONG, flag
+from integrations.openrlhf.rig import LONG, VERSION, flag
 from integrations.proof import needs, prove, untouched
 
 pytestmark = RUNS_HERE
@@ -25,15 +26,27 @@ pytestmark = RUNS_HERE
 FILTERED = {"algo__dynamic_filtering_enable": True}
 DEEPSPEED = proof.version("deepspeed")
 ACCUMULATES = DEEPSPEED != (0, 17, 6)
+USES_LAST_BATCH = VERSION >= (0, 11)
 MEND = {"lost-gradient": "fix"}
 
 
 @WITH_EXECUTORS
 def test_fewer_prompts_than_a_batch():
-    shown = prove(
-        in_one_process(rows(size=3)), "zero-steps", "raise", "has 3 rows", "needs 4", flag("train.batch_size")
-    )
-    assert shown.bare.steps and not shown.bare.has_moved
+    setting = flag("train.batch_size" if USES_LAST_BATCH else "rollout.batch_size")
+    shown = prove(in_one_process(rows(size=3)), "zero-steps", "raise", "has 3 rows", "needs 4", setting)
+    assert bool(shown.bare.steps) == USES_LAST_BATCH and not shown.bare.has_moved
+
+
+@needs(not USES_LAST_BATCH, "loop that drops an incomplete batch")
+def test_a_last_batch_that_is_dropped_cannot_hang_two_ranks():
+    class Started(Exception):
+        pass
+
+    # The arithmetic comes before the ranks load their model, which one process could not do for two.
+    no_ranks = {"_initiate_actors": mock.DEFAULT, "async_init_model_from_pretrained": mock.Mock(side_effect=Started)}
+    with mock.patch.multiple(launcher.RayActorGroup, **no_ranks):
+        run = proof.guarded(in_one_process(rows(size=7), actor__num_gpus_per_node=2, train__batch_size=8))
+    assert run.result.is_a(Started) and not run.findings
 
 
 def test_a_batch_larger_than_the_whole_run():
@@ -50,7 +63,7 @@ def test_gradients_may_add_up_across_rollout_batches():
     assert untouched(in_one_process(rows(), train__batch_size=32)).has_moved
 
 
-@WITH_EXECUTORS
+@needs(USES_LAST_BATCH, "loop that uses an incomplete batch")
 @pytest.mark.parametrize("flags", [{"train__num_episodes": 2}, {"train__batch_size": 4}], ids=str)
 def test_few_prompts_that_still_take_a_step(flags):
     assert untouched(in_one_process(rows(size=3), **flags)).has_moved
@@ -75,7 +88,7 @@ def test_a_filter_that_keeps_too_few():
 @pytest.mark.parametrize(
     ("label", "size", "phrases"),
     [
-        ("3 all", 8, ["8 groups", "mean scores were 3,", "to the scores' range"]),
+        *[("3 all", 8, ["8 groups", "mean scores were 3,", "to the scores' range"])] * USES_LAST_BATCH,
         ("0 all", 48, ["40 groups", "mean scores were 0,", "check the reward function"]),
     ],
 )

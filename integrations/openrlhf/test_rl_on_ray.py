@@ -112,7 +112,7 @@ def test_a_last_batch_that_would_hang_is_named_at_the_start():
 @long_tail
 def test_a_filtered_batch_that_would_hang():
     job = on_ray(rows("0 all"), guarded=True, **UNEVEN, **FILTERED)
-    job.assert_stopped_by("batch-stride", "gives the ranks 8, 4 rows", "the filter left an incomplete batch")
+    job.assert_stopped_by("batch-stride", "gives the ranks 8, 4 rows", "the episode ends on an incomplete batch")
     assert list(job.result.steps) == [1]
 
 

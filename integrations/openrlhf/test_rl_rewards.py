@@ -60,7 +60,7 @@ def test_a_reward_model_leaves_the_rewards_none_until_later():
     assert untouched(one_step(**reward_model())).has_moved
 
 
-@pytest.mark.parametrize("form", ["int", *["bool", "list", "tensor"] * HAS_EXECUTORS])
+@pytest.mark.parametrize("form", ["int", *["list", "tensor"] * HAS_EXECUTORS, *["bool"] * (VERSION >= (0, 11))])
 def test_unusual_rewards_that_work(form):
     assert untouched(in_one_process(every_row(f"{form} all", size=4))).has_moved
 

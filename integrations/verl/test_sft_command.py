@@ -77,7 +77,8 @@ def test_two_ranks_say_it_once():
     job = sft([*HEALTHY[2:], LONG_PROMPT, LONG_ANSWER], guarded=True, ranks=2, data__truncation="right")
     assert job.done.returncode == 0 and job.rules == ["no-loss-tokens", "cut-text"], job.output
     assert all(
-        job.output.count(f"rlguard[{rule}]") == 1 and job.findings(rule)[0]["ranks"] == [0, 1] for rule in job.rules
+        job.done.stderr.count(f"rlguard[{rule}]") == 1 and job.findings(rule)[0]["ranks"] == [0, 1]
+        for rule in job.rules
     )
 
 

@@ -19,6 +19,7 @@ _FLAT_NAMES = {
     "reward.remote_url": "remote_rm_url",
     "rollout.batch_size": "rollout_batch_size",
     "rollout.micro_batch_size": "micro_rollout_batch_size",
+    "train.async_enable": "async_train",
     "train.batch_size": "train_batch_size",
     "train.dynamic_batch_enable": "use_dynamic_batch",
     "train.micro_batch_size": "micro_train_batch_size",

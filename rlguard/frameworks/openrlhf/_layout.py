@@ -1,12 +1,11 @@
 """How OpenRLHF deals a rollout batch out to its ranks: in whole micro-batches, and the last rank gets what is left."""
 
-import importlib.util
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from rlguard.frameworks.openrlhf import _loop
 from rlguard.frameworks.openrlhf._flags import flag, value
+from rlguard.runtime import releases
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,13 @@ class Layout:
         )
 
 
-def trains_on_last_batch() -> bool:
-    """The release that gave the generator a module of its own also began to use an incomplete batch."""
-    return importlib.util.find_spec(_loop.GENERATOR) is not None
+def trains_on_last_batch(args: Any) -> bool | None:
+    """Whether an episode's incomplete last batch is used. None if that is not known.
+
+    Only a branch inside `fit` shows it, so this goes by the releases that were run.
+    """
+    if value(args, "train.async_enable") or releases.version("openrlhf") is None:
+        return None
+    if releases.is_at_least("openrlhf", "0.11.2"):
+        return True
+    return None if releases.is_at_least("openrlhf", "0.10.5") else False

@@ -34,7 +34,11 @@ def prompt_loader(call: Call) -> Steps:
     if not prompts:
         return
     batches, rest = divmod(prompts, layout.prompts)
-    last_rows = rest * layout.samples * _layout.trains_on_last_batch()
+    uses_rest = _layout.trains_on_last_batch(args)
+    last_rows = 0 if uses_rest is False else rest * layout.samples
+    if not batches and not last_rows:
+        yield zero_steps.check_rows(prompts, layout.prompts, flag("rollout.batch_size"))
+        return
     starved = not any(layout.rows_trained(layout.rows, model) for model in layout.trained)
     if starved:
         size, setting = (layout.batch, "batch_size") if layout.dynamic else (layout.micro_batch, "micro_batch_size")
@@ -59,7 +63,7 @@ def prompt_loader(call: Call) -> Steps:
         )
     )
     # A filter makes the size of the last batch a matter of chance.
-    if not value(args, "algo.dynamic_filtering_enable") and (jam := layout.first_jam(last_rows)):
+    if uses_rest and not value(args, "algo.dynamic_filtering_enable") and (jam := layout.first_jam(last_rows)):
         fix = f"set {flag('data.max_samples')} to {prompts - rest}, or add" if batches else "add"
         fix += f" {layout.prompts - rest} to the {prompts} prompts"
         yield batch_stride.uneven_ranks(

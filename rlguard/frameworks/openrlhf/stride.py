@@ -1,7 +1,7 @@
 """A rollout batch that would jam the ranks, where its size could not be known at the start."""
 
 from rlguard.frameworks.openrlhf import _loop
-from rlguard.frameworks.openrlhf._flags import flag, value
+from rlguard.frameworks.openrlhf._flags import flag
 from rlguard.frameworks.openrlhf._layout import Layout
 from rlguard.rules import batch_stride
 from rlguard.runtime.call import Call
@@ -15,13 +15,11 @@ from rlguard.runtime.guard import Steps, guard, instance
     run_of=instance,
     users_code=_loop.own_maker,
 )
-def filtered_batch(call: Call) -> Steps:
-    args = call.instance.strategy.args
-    if not value(args, "algo.dynamic_filtering_enable"):
-        return
-    layout, rows = Layout(args), sum(len(sample.sequences) for sample in call["rollout_samples"])
+def incomplete_batch(call: Call) -> Steps:
+    layout = Layout(call.instance.strategy.args)
+    rows = sum(len(sample.sequences) for sample in call["rollout_samples"])
     if rows != layout.rows and (jam := layout.first_jam(rows)):
-        cause = f"the filter left an incomplete batch at the end of the episode; {layout.dealing()}"
+        cause = f"the episode ends on an incomplete batch; {layout.dealing()}"
         fix = f"pass {flag('train.dynamic_batch_enable')} with ZeRO-3, or make a group divide evenly: "
         unit = layout.ranks[jam.model] * layout.rollout_micro_batch
         fix += f"{flag('rollout.n_samples_per_prompt')} a multiple of {unit}"
