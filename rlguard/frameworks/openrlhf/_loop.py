@@ -29,6 +29,10 @@ def own_maker(call: Call) -> str:
     return _callers.first_override(call.instance, methods, "openrlhf")
 
 
+def has_kl_in_reward(maker: Any) -> bool:
+    return maker.initial_model_group is not None and not value(maker.strategy.args, "algo.kl.use_loss")
+
+
 def reward_source(args: Any) -> str:
     if value(args, "train.agent_func_path"):
         return f"the agent ({flag('train.agent_func_path')})"

@@ -36,8 +36,7 @@ class ScoredBatch:
         self._indexed = getattr(self._parts[0], "index", None) is not None
         if self._indexed:
             self._places.sort(key=lambda place: self._parts[place[0]].index[place[1]])
-        kl_in_reward = call.instance.initial_model_group is not None and not value(self._args, "algo.kl.use_loss")
-        self._kl_terms = self._column(self._kl_of) if kl_in_reward else None
+        self._kl_terms = self._column(self._kl_of) if _loop.has_kl_in_reward(call.instance) else None
 
     def fields(self) -> dict[str, Any]:
         """All but the rewards, which the length penalties have yet to change."""

@@ -14,9 +14,7 @@ _SOURCE = "the agent or the inference engine"
 def before_experience(call: Call) -> Steps:
     masks = [mask for sample in call["rollout_samples"] for mask in sample.action_mask]
     rows = [row for row, mask in enumerate(masks) if not mask.any()]
-    args = call.instance.strategy.args
-    in_reward = call.instance.initial_model_group is not None and not value(args, "algo.kl.use_loss")
-    if rows and in_reward and value(args, "algo.kl.target"):
+    if rows and _loop.has_kl_in_reward(call.instance) and value(call.instance.strategy.args, "algo.kl.target"):
         effect = f"makes the mean KL NaN, and with {flag('algo.kl.target')} every later reward too"
         yield empty_response.check(rows, len(masks), fatal=True, source=_SOURCE, effect=effect)
     else:
