@@ -156,6 +156,21 @@ def test_an_agents_long_prompts_show_in_its_batches():
     untouched(in_one_process(rows(), **AGENT))
 
 
+@WITH_EXECUTORS
+def test_prompts_that_the_users_own_dataset_makes_long():
+    from openrlhf.datasets import PromptDataset
+
+    real = PromptDataset.__getitem__
+
+    def with_a_preamble(self, row):
+        source, prompt, *rest = real(self, row)
+        return source, "Think it over. " * 8 * (row == 1) + prompt, *rest
+
+    with mock.patch.object(PromptDataset, "__getitem__", with_a_preamble):
+        action = in_one_process(rows(size=4), rollout__max_new_tokens=8)
+        prove(action, "cut-text", "warn", "4 of 16 prompts in a batch were cut to 24")
+
+
 def dynamic(stage, tokens, **flags):
     flags |= {"train__dynamic_batch_enable": True, "train__max_tokens_per_gpu": tokens, "ds__zero_stage": stage}
     return in_one_process(rows(size=4), **flags)

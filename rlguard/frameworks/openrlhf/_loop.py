@@ -50,14 +50,19 @@ def step(call: Call) -> int | None:
     return None
 
 
-def source_rows(call: Call, prompts: Sequence[str]) -> list[int | None] | None:
-    """Known where no other row has the same prompt, and the trainer's process holds the dataset."""
+def prompt_set(call: Call) -> Any:
+    """None unless the trainer's process holds it."""
     loaders = (getattr(frame.f_locals.get("self"), "prompts_dataloader", None) for frame in call.callers())
-    loader = next((each for each in loaders if each is not None), None)
-    if loader is None or not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+    return next((loader.dataset for loader in loaders if loader is not None), None)
+
+
+def source_rows(call: Call, prompts: Sequence[str]) -> list[int | None] | None:
+    """Known where no other row has the same prompt."""
+    dataset = prompt_set(call)
+    if dataset is None or not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         return None
     wanted, rows = set(prompts), defaultdict(list)
-    for row, prompt in enumerate(getattr(loader.dataset, "prompts", ())):
+    for row, prompt in enumerate(getattr(dataset, "prompts", ())):
         if isinstance(prompt, str) and prompt in wanted:
             rows[prompt].append(row)
     return [rows[prompt][0] if len(rows[prompt]) == 1 else None for prompt in prompts]

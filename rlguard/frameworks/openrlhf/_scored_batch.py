@@ -59,7 +59,7 @@ class ScoredBatch:
         }
 
     def rewards(self) -> list[float]:
-        rewards = self._column(lambda part: _rewards(part).flatten().tolist())
+        rewards = self._column(lambda part: rewards_of(part).flatten().tolist())
         if (penalty := value(self._args, "reward.stop_properly_penalty_coef") or 0) < 0:  # it replaces the reward
             reasons = self._stop_reasons() or [""] * len(rewards)
             rewards = [penalty if reason == "length" else each for each, reason in zip(rewards, reasons, strict=True)]
@@ -141,8 +141,8 @@ class ScoredBatch:
         return next(patched, "") or _callers.first_override(call.instance, _METHODS, "openrlhf")
 
 
-def _rewards(part: Any) -> Any:
-    return part.rewards if hasattr(part, "rewards") else part.info["reward"]
+def rewards_of(part: Any) -> Any:
+    return part.rewards if hasattr(part, "rewards") else part.info.get("reward")
 
 
 def _truncated(part: Any) -> Any:

@@ -5,7 +5,7 @@ import math
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.frameworks.openrlhf import _loop
 from rlguard.frameworks.openrlhf._flags import value
-from rlguard.frameworks.openrlhf._scored_batch import ScoredBatch
+from rlguard.frameworks.openrlhf._scored_batch import ScoredBatch, rewards_of
 from rlguard.rules.repairs import Remedy
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Emit, Steps, Unwatched, guard, instance
@@ -19,7 +19,7 @@ from rlguard.runtime.guard import RUN, Emit, Steps, Unwatched, guard, instance
 )
 def advantages(call: Call) -> Steps:
     call.memory(call.instance)["saw a batch"] = True
-    scores = [getattr(part, "rewards", part.info.get("reward")) for part in call["experiences"]]
+    scores = [rewards_of(part) for part in call["experiences"]]
     sizes = [len(part.sequences) for part in call["experiences"]]
     if not scores or [None if each is None else each.numel() for each in scores] != sizes:  # `malformed-reward`
         return

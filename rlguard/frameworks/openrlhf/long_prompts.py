@@ -3,14 +3,12 @@
 from typing import Any
 
 from rlguard.events import Tokens
-from rlguard.frameworks import _callers, _long_rows
+from rlguard.frameworks import _callers, _first_batches, _long_rows
 from rlguard.frameworks.openrlhf import _loop
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.rules import cut_text
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import Emit, Steps, guard, instance
-
-_FIRST_BATCHES = 4
 
 
 @guard(_loop.MAKE_LOADER, rules=[cut_text.RULE], reads=["replay_buffer"], run_of=lambda call: call["replay_buffer"])
@@ -18,8 +16,7 @@ def prompt_set(call: Call) -> Steps:
     if not _loop.is_prompt_set(call):
         return
     dataset, args = call["replay_buffer"], call.instance.args
-    own_items = _callers.first_override(dataset, ("__getitem__", "collate_fn"), "openrlhf")
-    if own_items or not _is_surveyed(args, dataset.tokenizer):
+    if not _is_surveyed(dataset, args, dataset.tokenizer):
         return
     prompts, limit = dataset.prompts, _limit(args, dataset.tokenizer)
     if limit.tokens < 0 and prompts:
@@ -35,9 +32,7 @@ def prompt_set(call: Call) -> Steps:
 
 @guard(_loop.MAKE_BATCH, emits=[Tokens], reads=["rollout_samples"], run_of=instance)
 def first_batches(call: Call) -> Steps:
-    memory = call.memory(call.instance)
-    memory["batches"] = memory.get("batches", 0) + 1
-    if memory["batches"] > _FIRST_BATCHES:
+    if not _first_batches.include(call):
         return
     args, tokenizer, samples = call.instance.strategy.args, call.instance.tokenizer, call["rollout_samples"]
     limit = _limit(args, tokenizer).tokens
@@ -58,16 +53,17 @@ def first_batches(call: Call) -> Steps:
             ids=lambda: _prompt_ids(samples),
             cut=cut,
             limit=limit,
-            surveyed=_is_surveyed(args, tokenizer),
+            surveyed=lambda: _is_surveyed(_loop.prompt_set(call), args, tokenizer),
             source_rows=lambda: _loop.source_rows(call, texts()),
             names={"max_length": flag("data.max_len")},
         )
     )
 
 
-def _is_surveyed(args: Any, tokenizer: Any) -> bool:
+def _is_surveyed(dataset: Any, args: Any, tokenizer: Any) -> bool:
     """Only a text prompt that goes straight to the engine can be measured beforehand."""
-    return not value(args, "train.agent_func_path") and not hasattr(tokenizer, "image_processor")
+    own_items = _callers.first_override(dataset, ("__getitem__", "collate_fn"), "openrlhf")
+    return not own_items and not value(args, "train.agent_func_path") and not hasattr(tokenizer, "image_processor")
 
 
 def _limit(args: Any, tokenizer: Any) -> cut_text.Limit:

@@ -3,13 +3,12 @@
 from typing import Any
 
 from rlguard.events import Setup, Split, Tokens
-from rlguard.frameworks import _callers
+from rlguard.frameworks import _callers, _first_batches
 from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import NOT_OURS, Emit, Steps, Unwatched, guard, instance
 from rlguard.runtime.targets import Target
 
-_FIRST_BATCHES = 4
 _BATCH, _MICRO, _RANKS = "data.train_batch_size", "data.micro_batch_size_per_gpu", "the data-parallel size"
 
 
@@ -49,9 +48,7 @@ def first_batches(call: Call) -> Steps:
     data = call["data"]
     if "responses" in data or "loss_mask" not in data:  # RL comes here too
         yield NOT_OURS
-    memory = call.memory(call.instance)
-    memory["batches"] = memory.get("batches", 0) + 1
-    if memory["batches"] > _FIRST_BATCHES:
+    if not _first_batches.include(call):
         return
     trainer = _trainer.of(call)
     yield Emit(
