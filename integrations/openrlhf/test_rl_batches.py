@@ -183,9 +183,11 @@ def norms(trained):
 @needs(ACCUMULATES, "DeepSpeed that survives dynamic batching on ZeRO-1 and ZeRO-2")
 @pytest.mark.parametrize("stage", [1, 2])
 def test_dynamic_batching_keeps_only_the_last_micro_batch(stage):
-    whole = untouched(dynamic(stage, 1000))
-    shown = prove(dynamic(stage, 48), "lost-gradient", "warn", f"ZeRO-{stage}", flag("train.dynamic_batch_enable"))
-    mended = prove(dynamic(stage, 48), "lost-gradient", "fix", rules=MEND).result
+    # 0.9 weighs micro-batches by their rows, so there a split changes nothing only if all answers have one length.
+    flags = {"rollout__max_new_tokens": 3} if proof.version("openrlhf") < (0, 10) else {}
+    whole, split = untouched(dynamic(stage, 1000, **flags)), dynamic(stage, 48, **flags)
+    shown = prove(split, "lost-gradient", "warn", f"ZeRO-{stage}", flag("train.dynamic_batch_enable"))
+    mended = prove(split, "lost-gradient", "fix", rules=MEND).result
     assert distance(mended.weights, whole.weights) < distance(shown.bare.weights, whole.weights) / 5
     if norms(whole):
         assert norms(mended) == pytest.approx(norms(whole), rel=0.01) != norms(shown.bare)
