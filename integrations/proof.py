@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import rlguard
-from rlguard.cli import doctor
+from rlguard.cli import _records, doctor, report
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -139,6 +139,11 @@ class Guarded:
     def rules(self):
         return [finding.rule for finding in self.findings]
 
+    @property
+    def messages(self):
+        """The rules whose findings were printed."""
+        return re.findall(r"^rlguard\[(.*?)\]", "\n".join(self.printed), re.M)
+
 
 def guarded(action, mode=None, rules=None):
     printed = []
@@ -164,6 +169,7 @@ class Proof:
     result: object
     finding: object
     findings: list
+    messages: list
 
 
 def prove(action, rule, expected_action, *phrases, rules=None):
@@ -185,16 +191,17 @@ def prove(action, rule, expected_action, *phrases, rules=None):
     if {finding.action for finding in run.findings} == {"warn"}:
         assert bits(run.result) == bits(bare)
     PROVED.add(rule)
-    return Proof(bare, run.result, matching[0], run.findings)
+    return Proof(bare, run.result, matching[0], run.findings, run.messages)
 
 
-def untouched(action, *, allow=(), modes=("fix",)):
-    """With every guard on, the same bits and not a word."""
+def untouched(action, *, allow=(), quiet=False, modes=("fix",)):
+    """With every guard on, the same bits and not a word. With `quiet`, the allowed findings are not printed."""
     bare = action()
     for mode in modes:
         run = guarded(action, mode)
         assert set(run.rules) <= set(allow), run.findings
         assert all(text.startswith("rlguard[") for text in run.printed), run.printed
+        assert not (quiet and run.printed), run.printed
         assert bits(run.result) == bits(bare), run.result
         assert run.calls
     return bare
@@ -202,6 +209,17 @@ def untouched(action, *, allow=(), modes=("fix",)):
 
 def untouched_in_every_mode(action, *, allow=()):
     return untouched(action, allow=allow, modes=("warn", "fix"))
+
+
+def summary(action, mode=None):
+    """What `rlguard run` would print at the end."""
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    rlguard.install(mode, log_dir=folder)
+    try:
+        outcome(action)
+    finally:
+        rlguard.uninstall()
+    return report.as_text(_records.merge(_records.files_in(folder)), messages=False)
 
 
 def fixed_upstream(action, what, **options):

@@ -47,6 +47,7 @@ _OLDEST_SKYRL = (
     "multiprocess==0.70.16",
     "fsspec==2025.3.0",
     "tokenizers==0.22.2",
+    "peft==0.17.1",
     *_OLD_SKYRL,
 )
 _HUB_1 = (

@@ -83,8 +83,23 @@ class Split:
     """The sizes that the user would change."""
 
 
+@dataclass(frozen=True)
+class Head:
+    """The last layer of a reward model."""
+
+    name: str
+    outputs: int
+    new: bool
+    """It is known to hold the random values that it was made with."""
+    in_training: bool
+    """The run trains this reward model, and does not only score with it."""
+    trainable: bool
+    unused: tuple[str, ...] = ()
+    """Heads in the checkpoint that were not loaded."""
+
+
 class Setup(Event):
-    """Once, before the first step."""
+    """Once, before the first step. Where the models are loaded apart from the trainer, each gives one of its own."""
 
     model: Field[Any] = Field()
     reference_model: Field[Any] = Field()
@@ -92,6 +107,12 @@ class Setup(Event):
     tokenizer: Field[Any] = Field()
     optimizer: Field[Mapping[str, Any] | None] = Field()
     """Its settings."""
+    trainable: Field[int | None] = Field()
+    """How many of the model's tensors get a gradient."""
+    has_adapter: Field[bool] = Field(False)
+    shared_with_reference: Field[Sequence[str]] = Field(())
+    """The names of the trainable tensors that the reference model holds too."""
+    reward_heads: Field[Sequence[Head]] = Field(())
     dataset_size: Field[int | None] = Field()
     samples_per_row: Field[int] = Field(1)
     """How many responses are generated for each row of the dataset."""
@@ -122,6 +143,15 @@ class Tokens(Event):
 Baseline = Literal["group", "batch", "other", "own"]
 
 
+@dataclass(frozen=True)
+class Hidden:
+    """Text that a reward function looks for, and never gets."""
+
+    text: str
+    by: Literal["decoding", "prompt"]
+    """It is a special token that decoding removes, or the prompt ends on it."""
+
+
 class Rollouts(Event):
     """One generation batch of training, with one row for each response and no padding rows.
 
@@ -137,10 +167,18 @@ class Rollouts(Event):
     stop_reasons: Field[Sequence[str] | None] = Field()
     rewards_by_function: Field[Mapping[str, Sequence[float]] | None] = Field()
     reward_weights: Field[Mapping[str, float] | None] = Field()
+    extra_scores: Field[Mapping[str, Sequence[float]] | None] = Field()
+    """Numbers that the reward function returns beside the reward. None is given as NaN."""
+    hidden: Field[Mapping[str, Hidden]] = Field({})
+    """By reward function."""
+    dataset_size: Field[int | None] = Field()
+    shuffled: Field[bool] = Field(False)
     unscored: Field[Sequence[bool] | None] = Field()
     """Rows whose reward is NaN as the framework's own way to say 'no score'."""
     advantages: Field[Sequence[float | None] | None] = Field()
     """Of a row's tokens that count in the loss, the value that is furthest from 0."""
+    any_advantage: Field[bool | None] = Field()
+    """Whether any of them is not 0. None where the rewards and the baseline decide that."""
     baseline: Field[Baseline] = Field("other")
     """What the estimator compares a reward with. "own": the user's code made the advantages, or changed them."""
     scales_each_function: Field[bool] = Field(False)
@@ -151,6 +189,8 @@ class Rollouts(Event):
     """Where the KL term is added after the baseline is taken off."""
     all_masked: Field[bool] = Field(False)
     """Every response hit the length limit, and is masked out of the loss for it."""
+    no_loss_tokens: Field[bool] = Field(False)
+    """For whatever reason, no token counts in the loss."""
     other_signal: Field[bool] = Field(False)
     """The step also learns from something that these rewards do not show, such as a teacher."""
 
@@ -165,11 +205,57 @@ class EarlyRollouts(Rollouts):
 
 
 class Step(Event):
-    """An optimizer step, or a log of several."""
+    """An optimizer step. The gap between the log-probs may come in one of its own, for a whole generation batch."""
 
+    role: Field[str] = Field("model")
+    """Which model is trained, where a run has several."""
+    number: Field[int | None] = Field()
+    """Counts that model's optimizer steps since the job started, from 1."""
     loss: Field[float | None] = Field()
+    """Of this rank's rows."""
     gradient_norm: Field[float | None] = Field()
+    """Before clipping. It is the same on every rank."""
     learning_rate: Field[float | None] = Field()
     skipped: Field[bool | None] = Field()
+    """By the framework."""
+    can_skip: Field[bool] = Field(False)
+    """The update is still to come, and every rank can leave it out."""
+    scaled: Field[bool] = Field(False)
+    """A loss scaler is on, which skips steps while it looks for its scale."""
     log_prob_gap: Field[float | None] = Field()
     """The mean of the inference engine's log-probs minus the trainer's."""
+    absolute_gap: Field[float | None] = Field()
+    """The mean of the sizes of those differences."""
+    plain_sampling: Field[bool] = Field(True)
+    """The engine samples from the model's own distribution, or one near it."""
+    lagging: Field[bool] = Field(False)
+    """The engine is meant to be some steps behind."""
+
+
+class Weights(Event):
+    """A look at the weights that an optimizer holds, on all ranks: after some steps, before a save, and at the end."""
+
+    role: Field[str] = Field("model")
+    occasion: Field[Literal["step", "save", "end"]] = Field("step")
+    finite: Field[bool | None] = Field()
+    finite_at_start: Field[bool] = Field(True)
+    moved: Field[bool | None] = Field()
+    kept: Field[float | None] = Field()
+    """The share of Adam's update that half-precision weights have kept."""
+    half_precision: Field[str] = Field("")
+    """The type of most of them, if it has 16 bits."""
+    adam: Field[bool] = Field(False)
+    steps: Field[int] = Field(0)
+    """Since the job started, with the skipped ones."""
+    skipped: Field[int] = Field(0)
+    skipped_by_scaler: Field[int] = Field(0)
+    full_rate_steps: Field[int] = Field(0)
+    """The steps that were applied after the warm-up."""
+    bad_update: Field[bool] = Field(False)
+    """A gradient that was not finite has been applied."""
+    any_gradient: Field[bool | None] = Field()
+    highest_rate: Field[float | None] = Field()
+    base_rate: Field[float | None] = Field()
+    """The learning rate that the schedule scales."""
+    from_rewards: Field[bool] = Field(False)
+    """The model learns from advantages, so that a gradient of 0 can be chance."""

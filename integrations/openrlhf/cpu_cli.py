@@ -1,4 +1,4 @@
-"""Runs OpenRLHF's own command line on real DeepSpeed and one CPU rank. Only calls that name CUDA are replaced."""
+"""Runs OpenRLHF's own command line on real DeepSpeed and a CPU. Only calls that name CUDA are replaced."""
 
 import contextlib
 import os
@@ -18,8 +18,9 @@ from integrations.openrlhf.rig import command_line
 
 @contextlib.contextmanager
 def _on_cpu():
-    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    with mock.patch.dict(os.environ, rank, MASTER_PORT=str(proof.free_port())), no_cuda.replaced():
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    alone["MASTER_PORT"] = str(proof.free_port())
+    with mock.patch.dict(os.environ, {} if "TORCHELASTIC_RUN_ID" in os.environ else alone), no_cuda.replaced():
         yield
 
 
@@ -44,7 +45,7 @@ def training(kind, rows, **flags):
         with _on_cpu(), mock.patch.object(sys, "argv", [kind, *command_line(settings)]), _one_process():
             transformers.set_seed(0)
             runpy.run_module(f"openrlhf.cli.train_{kind}", run_name="__main__")
-        return load_file(folder / "saved" / "model.safetensors")
+        return load_file(next(folder.glob("saved/*.safetensors"))) if os.environ.get("RANK", "0") == "0" else None
 
     return action
 

@@ -32,6 +32,8 @@ _FLAT = {
     "ckpt.path": "ckpt_path",
     "critic.freezing_steps": "freezing_actor_steps",
     "data.prompt_dataset": "prompt_data",
+    "ds.lora.rank": "lora_rank",
+    "ds.lora.target_modules": "target_modules",
     "eval.dataset": "eval_dataset",
     "eval.n_samples_per_prompt": "eval_n_samples_per_prompt",
     "eval.steps": "eval_steps",

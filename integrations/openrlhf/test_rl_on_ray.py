@@ -28,6 +28,8 @@ DEFAULT_PATH = [
     "zero_pad_sequences",
     "ActorPPOTrainer.ppo_train",
     "DeepspeedStrategy.backward",
+    "DeepSpeedEngine._take_model_step",
+    "DeepspeedStrategy.save_model",
     "PolicyModelActor.save_model",
 ]
 
@@ -36,6 +38,7 @@ DEFAULT_PATH = [
 def test_a_healthy_run_is_quiet_and_has_the_same_bits(stage):
     bare, job = (on_ray(rows(), guarded=guarded, ds__zero_stage=stage, **TWO_RANKS) for guarded in (False, True))
     job.assert_healthy("train_ppo_ray", DEFAULT_PATH)
+    assert job.report["verified"] == ["weights finite; 0 of 2 steps skipped; weights moved (the policy)"]
     assert bare.result.has_moved and len(bare.result.steps) == 2
     assert proof.bits(job.result) == proof.bits(bare.result)
 
@@ -57,12 +60,13 @@ def test_faults_that_the_run_survives_on_zero_3(tmp_path):
         "ckpt__best_metric_key": "none",
     }
     flags |= {"rollout__n_samples_per_prompt": 8, "train__batch_size": 32, "rollout__max_new_tokens": 8}
-    job = on_ray(data, guarded=True, ds__zero_stage=3, **TWO_RANKS, **AGENT, **flags)
+    job = on_ray(data, guarded=True, bad_passes="1:2", ds__zero_stage=3, **TWO_RANKS, **AGENT, **flags)
     assert job.done.returncode == 0, job.output
     assert job.result.is_finite and job.result.has_moved
     assert {(rule, each["action"]) for rule in job.rules for each in job.findings(rule)} == {
         ("non-finite-reward", "fix"),
         ("non-finite-reward", "warn"),
+        ("non-finite-step", "fix"),
         ("tied-group", "warn"),
         ("ragged-column", "fix"),
         ("empty-response", "warn"),

@@ -2,6 +2,9 @@
 
 import dataclasses
 import importlib
+import importlib.util
+import itertools
+import math
 import tempfile
 
 import torch
@@ -13,6 +16,7 @@ from integrations import proof
 
 VERSION = proof.version("trl")
 TRANSFORMERS = proof.version("transformers")
+HAS_PEFT = importlib.util.find_spec("peft") is not None
 GROUP_TRAINERS = ["GRPO", "RLOO"] if VERSION >= (0, 22) else ["GRPO"]
 PROMPTS = [{"prompt": f"Name {number} rivers:"} for number in range(8)]
 LONG = " over the time" * 20
@@ -52,8 +56,12 @@ def classes(name):
     return getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
 
 
-def build(name, rows, *, given=None, cls=None, **settings):
-    """`given` holds the trainer's own arguments, and `settings` those of its config."""
+def load(head="CausalLM"):
+    return getattr(transformers, f"AutoModelFor{head}").from_pretrained(proof.model_folder(head))
+
+
+def build(name, rows, *, given=None, cls=None, model=None, **settings):
+    """`given` holds the trainer's own arguments, and `settings` those of its config. `model` makes the model."""
     trainer_class, config_class = classes(name)
     defaults = {
         "output_dir": tempfile.mkdtemp(dir=proof.SCRATCH.name),
@@ -83,11 +91,10 @@ def build(name, rows, *, given=None, cls=None, **settings):
     head = {"Reward": "SequenceClassification", "PRM": "TokenClassification"}.get(name, "CausalLM")
     transformers.set_seed(0)
     return (cls or trainer_class)(
-        model=getattr(transformers, f"AutoModelFor{head}").from_pretrained(proof.model_folder(head)),
+        model=model() if model else load(head),
         args=config_class(**defaults | settings),
         train_dataset=Dataset.from_list(rows) if isinstance(rows, list) else rows,
-        processing_class=proof.tokenizer(),
-        **(given or {}),
+        **{"processing_class": proof.tokenizer()} | (given or {}),
     )
 
 
@@ -105,7 +112,11 @@ class Run:
 
 
 def weights(trainer):
-    return torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()])
+    return weights_of(trainer.model)
+
+
+def weights_of(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def finish(trainer):
@@ -138,6 +149,23 @@ def advantages_of(trainer, rows):
     trainer.model.train()
     batch = [dict(PROMPTS[row // trainer.num_generations]) for row in range(rows)]
     return trainer._generate_and_score_completions(batch)["advantages"]
+
+
+def lora(task="CAUSAL_LM"):
+    import peft
+
+    return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type=task)
+
+
+def spoiled(*passes, head="CausalLM", by=math.nan):
+    """Makes a model with a bad gradient in these backward passes, counted from 1."""
+
+    def make():
+        model, calls = load(head), itertools.count(1)
+        model.model.norm.weight.register_hook(lambda gradient: gradient * by if next(calls) in passes else gradient)
+        return model
+
+    return make
 
 
 def stream(rows):

@@ -25,14 +25,21 @@ def launch(folder, activation):
 
 def test_both_ranks_make_the_same_repairs_and_one_says_so(tmp_path):
     printed, rows = launch(tmp_path, "variable")
-    assert rows == [[8, 4]] * 2
+    assert rows == [[8, 4, 8]] * 2
     assert printed.count("rlguard[non-finite-reward]") == printed.count("rlguard[identical-pair]") == 1
     assert "step 1; rank 1; batch row 4; dataset row" in printed
     report = json.loads(proof.python("-m", "rlguard", "report", tmp_path / "logs", "--json").stdout)
     assert [(rule["rule"], rule["rows"], rule["ranks"]) for rule in report["rules"]] == [
         ("non-finite-reward", 0, [0, 1]),
         ("identical-pair", 1, [0, 1]),
+        ("non-finite-step", 0, [0, 1]),
     ]
+    assert printed.count("action: skipped the step") == 2  # once for each of two trainers
+    for rank in (0, 1):
+        streak, ruin = torch.load(tmp_path / f"{rank}.pt")["stops"]
+        assert "5 steps in a row" in streak and "a save is due" in ruin
+    assert not list(tmp_path.glob("checkpoint-*"))
+    assert "weights finite; 1 of 7 steps skipped; weights moved" in report["verified"]
 
 
 def test_no_rank_drops_a_pair_if_the_guard_fails_on_one(tmp_path):

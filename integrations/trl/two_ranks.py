@@ -29,6 +29,26 @@ def pair_guard_fails_on_rank_1(rig, rank):
         return one_identical_pair(rig, 9)
 
 
+def bad_gradient_on_rank_1(rig, rank, *passes):
+    texts = [{"text": f"Door {number}"} for number in range(8)]
+    return rig.training("SFT", texts, model=rig.spoiled(*passes * rank), ddp_backend="gloo", max_steps=7)
+
+
+def stops(rig, rank, folder):
+    """Every step is bad on rank 1. Then its weights are ruined just before a checkpoint, which rank 0 would write."""
+    from transformers import TrainerCallback
+
+    from integrations import proof
+
+    class Ruins(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.model.norm.weight.data[0] *= math.nan if rank else 1
+
+    saving = {"save_strategy": "steps", "save_steps": 1, "output_dir": folder, "ddp_backend": "gloo"}
+    ruined = rig.training("SFT", [{"text": "Door"}] * 8, given={"callbacks": [Ruins()]}, **saving)
+    return [str(proof.outcome(each).error) for each in (bad_gradient_on_rank_1(rig, rank, *range(9)), ruined)]
+
+
 def lengths_of_all_ranks(rig):
     from rlguard.events import Rollouts
     from rlguard.rules import catalogue, no_signal
@@ -50,7 +70,11 @@ if __name__ == "__main__":
 
     rank = int(os.environ["RANK"])
     runs = [infinite_reward_on_rank_1(rig, rank), one_identical_pair(rig, 5)]
+    saved = {"lengths": lengths_of_all_ranks(rig)}
     if activation == "install":
         runs.append(pair_guard_fails_on_rank_1(rig, rank))
-    torch.save({"runs": [vars(run) for run in runs], "lengths": lengths_of_all_ranks(rig)}, f"{folder}/{rank}.pt")
+    else:
+        runs.append(bad_gradient_on_rank_1(rig, rank, 2)())
+        saved["stops"] = stops(rig, rank, folder)
+    torch.save(saved | {"runs": [vars(run) for run in runs]}, f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()

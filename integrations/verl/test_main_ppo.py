@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from integrations import proof
+from integrations import proof, unstable
 from integrations.proof import needs
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
@@ -30,7 +30,11 @@ SHARED_PATH = [
     "AgentLoopWorker._run_agent_loop",
     "RewardLoopWorker.compute_score",
     "process_validation_metrics",
+    "calculate_debug_metrics",
     "compute_advantage",
+    "BaseEngine.forward_backward_batch",
+    "BaseEngine.optimizer_step",
+    "NaiveRewardManager.run_single",
     "compute_data_metrics",
     "compute_timing_metrics",
 ]
@@ -84,6 +88,8 @@ def test_a_healthy_run_is_quiet_and_its_guards_were_called(trainer):
     job = command.run(HEALTHY, guarded=True, settings=TRAINERS[trainer])
     job.assert_healthy(f"main_ppo, {trainer}", SHARED_PATH + DEFAULT_PATHS[trainer])
     assert_healthy_steps_match(job, trainer)
+    assert "weights finite; 0 of 2 steps skipped; weights moved (the policy)" in job.report["verified"]
+    assert "the engine matched the trainer (in the first 2 checks)" in job.report["verified"]
 
 
 def test_faults_that_v1_survives_and_a_none_that_stops_it():
@@ -150,6 +156,39 @@ def test_a_reward_manager_that_turns_errors_into_zeros():
     assert [each["action"] for each in job.findings("failed-rollout")][:2] == ["warn", "raise"], job.output
     assert "KeyError at reward.py" in job.messages("failed-rollout")[0]
     assert job.done.returncode != 0 and max(job.result) <= 2
+
+
+def test_a_scrambled_engine_and_gradients_that_stay_nan():
+    """A step has four backward passes."""
+    variables = {"RLGUARD_TEST_SCRAMBLED": 1, unstable.VARIABLE: "0:" + ",".join(map(str, range(9, 40, 4)))}
+    job = command.run(["none"] * 8, guarded=True, settings=NO_VALIDATION, variables=variables)
+    (mismatch,) = job.messages("policy-mismatch")
+    assert "step 2" in mismatch and "weight sync" in mismatch
+    assert [(each["action"], each["count"]) for each in job.findings("non-finite-step")] == [("warn", 4), ("raise", 1)]
+    job.assert_stopped_by("non-finite-step", "policy's gradient", "5 steps in a row")
+    assert max(job.result) == 6
+    proof.PROVED.add("policy-mismatch")
+
+
+@long_tail
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_an_extra_key_with_no_score_and_a_learning_rate_of_0(trainer):
+    settings = TRAINERS[trainer] | NO_VALIDATION | {"actor_rollout_ref.actor.optim.lr": 0}
+    job = command.run(["no format everywhere"] * 10, guarded=True, settings=settings)
+    assert sorted(job.rules) == ["dead-reward", "frozen-weights"], job.output
+    assert "the extra key 'format' has not given one score" in job.messages("dead-reward")[0]
+    proof.PROVED.update(job.rules)
+
+
+@long_tail
+def test_v1_gives_the_cause_of_no_signal_and_its_worker_holds_back():
+    settings = NO_VALIDATION | {"actor_rollout_ref.actor.optim.weight_decay": 0}
+    job = command.run(["0 everywhere"] * 10, guarded=True, settings=settings)
+    assert (
+        "the same reward, 0" in job.messages("no-signal")[0]
+        and "the same reward, 0" in job.messages("frozen-weights")[0]
+    )
+    assert re.findall(r"rlguard\[(.*?)\]", job.output) == ["no-signal"]
 
 
 def test_a_filter_that_never_fills_a_batch():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from integrations import jobs, proof
+from integrations import jobs, proof, unstable
 from integrations.proof import chat, needs
 from integrations.verl import rig
 from integrations.verl.main_ppo import command
@@ -32,7 +32,7 @@ _JOB = {
 }
 
 
-def sft(rows, *, guarded, ranks=1, checkpoints=None, **settings):
+def sft(rows, *, guarded, ranks=1, checkpoints=None, bad_passes="", **settings):
     folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
     overrides = _JOB | {name.replace("__", "."): value for name, value in settings.items()}
     overrides |= {"data.train_files": rig.parquet([{"messages": SYSTEM + chat(*row)} for row in rows])}
@@ -41,6 +41,7 @@ def sft(rows, *, guarded, ranks=1, checkpoints=None, **settings):
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={proof.free_port()}", "-m", "integrations.verl.sft_command"]
     variables = command.environment(folder) | (jobs.guarding(folder) if guarded else {})
+    variables |= {unstable.VARIABLE: bad_passes} if bad_passes else {}
     done = proof.python(*torchrun, *(f"{name}={value}" for name, value in overrides.items()), variables=variables)
     steps = {step: (each["train/loss"], each["train/grad_norm"]) for step, each in command.metrics(folder).items()}
     return jobs.Job.of(done, folder, steps)
@@ -54,6 +55,7 @@ def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
         "sft_trainer", ["MultiTurnSFTDataset.__init__", "Tracking.__init__", "TrainingWorker.train_batch"]
     )
     assert job.result == bare.result
+    assert job.report["verified"] == ["weights finite; 0 of 4 steps skipped; weights moved"]
 
     shutil.rmtree(tmp_path / "global_step_4")
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
@@ -70,6 +72,21 @@ def test_a_dataset_of_the_users_own_is_judged_by_its_batches():
     assert job.result[1][0] is None, job.output  # a NaN loss
     (message,) = job.messages("no-loss-tokens")
     assert "4 of 4 rows in a batch" in message and "masked tokens fill data.max_length=64" in message
+
+
+def test_two_ranks_with_shards_skip_and_stop_together():
+    job = sft(HEALTHY, guarded=True, ranks=2, bad_passes="1:2,4,5,6,7,8", trainer__total_epochs=5)
+    skips, stop = job.findings("non-finite-step")
+    assert (skips["count"], skips["ranks"], stop["ranks"]) == (2 * 5, [0, 1], [0, 1]), job.output
+    job.assert_stopped_by("non-finite-step", "5 steps in a row")
+    assert job.done.stderr.count("the trainer has skipped the step") == 1
+
+
+@long_tail
+def test_bfloat16_shards_round_the_update_away():
+    job = sft(HEALTHY, guarded=True, ranks=2, engine__model_dtype="bf16", optim__lr=1e-6)
+    assert job.rules == ["lost-update"] and job.done.stderr.count("rlguard[lost-update]") == 1, job.output
+    proof.PROVED.add("lost-update")
 
 
 @long_tail

@@ -38,6 +38,8 @@ class Job:
     unwatched: dict[str, str] = field(default_factory=dict)
     """Trainers that ran without all their guards, and why."""
     rules_checked: set[str] = field(default_factory=set)
+    verified: list[str] = field(default_factory=list)
+    """A line for each model or trainer. Ranks say the same, so it stands once."""
     skipped: list[str] = field(default_factory=list)
 
     @property
@@ -106,6 +108,7 @@ class _Process:
         self._calls: dict[str, tuple[str, int]] = {}
         self._failures: dict[str, str] = {}
         self._unwatched: dict[str, str] = {}
+        self._verified: dict[int, dict[str, tuple[str, str]]] = {}
         self._rules_off: set[str] = set()
         self._rules_checked: set[str] = set()
 
@@ -126,6 +129,9 @@ class _Process:
             self._rules_off = {rule for rule, action in event.get("rules", {}).items() if action == "off"}
         elif kind == "unwatched":
             self._unwatched[str(event["trainer"])] = str(event["reason"])
+        elif kind == "verified":
+            facts = self._verified.setdefault(int(event["run"]), {})
+            facts[str(event["rule"])] = str(event["scope"]), str(event["text"])
         elif kind == "guard":
             if event["rules"]:  # some hooks check nothing themselves, such as the one on ray.init
                 calls = max(self._calls.get(event["id"], ("", 0))[1], int(event["calls"]))
@@ -142,6 +148,8 @@ class _Process:
         job.failures.update(self._failures)
         job.unwatched.update(self._unwatched)
         job.rules_checked.update(self._rules_checked)
+        lines = (line for facts in self._verified.values() for line in _by_scope(facts.values()))
+        job.verified = list(dict.fromkeys([*job.verified, *lines]))
         by_target: Counter[str] = Counter()
         for target, calls in self._calls.values():  # one target may have several guards
             by_target[target] = max(by_target[target], calls)
@@ -153,3 +161,11 @@ class _Process:
             merged.processes += 1
             merged.ranks.update({own.first["rank"]} - {None})
             merged.first = min(merged.first, own.first, key=lambda first: first["time"])
+
+
+def _by_scope(facts: Iterable[tuple[str, str]]) -> list[str]:
+    texts: dict[str, list[str]] = {}
+    for scope, text in facts:
+        if text:
+            texts.setdefault(scope, []).append(text)
+    return ["; ".join(each) + f" ({scope})" * bool(scope) for scope, each in texts.items()]

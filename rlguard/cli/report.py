@@ -49,6 +49,7 @@ def as_json(job: Job) -> dict[str, Any]:
         ],
         "calls": dict(sorted(job.calls.items())),
         "watched": job.watched,
+        "verified": job.verified,
         "failed_guards": job.failures,
         "unwatched_trainers": job.unwatched,
         "skipped": job.skipped,
@@ -69,6 +70,7 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
     }[job.verdict]
     if job.watched:
         yield f"  watched: {', '.join(job.watched)}"
+    yield from (f"  verified: {line}" for line in job.verified)
     for rule, findings in _by_rule(job).items():
         totals = _totals(findings)
         facts = [counted(totals["rows"], "row")] if totals["rows"] else []
@@ -79,6 +81,8 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
         actions = "routine" if totals["routine"] else "/".join(sorted({each.action for each in findings}))
         yield from [""] * messages
         yield f"{'' if messages else '  '}{rule} ({actions}): {', '.join(facts)}"
+        # Nothing else has shown these.
+        yield from (f"    {_headline(each)}" for each in findings if each.routine and not messages)
         for finding in findings if messages else ():
             first = finding.first
             yield f"  first at {first['time']} on {first['host']}, pid {first['pid']}:"
@@ -88,6 +92,10 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
     yield from (f"  skipped {note}" for note in job.skipped[:10])
     if len(job.skipped) > 10:
         yield f"  skipped lines in {len(job.skipped) - 10} more files"
+
+
+def _headline(finding: MergedFinding) -> str:
+    return str(finding.first["message"].partition("\n")[0].removeprefix(f"rlguard[{finding.rule}]: "))
 
 
 def _by_rule(job: Job) -> dict[str, list[MergedFinding]]:

@@ -10,6 +10,11 @@ def furthest_from_zero(advantages: Any, mask: Any) -> list[float]:
     return list(counted.gather(1, counted.abs().argmax(dim=1, keepdim=True)).flatten().tolist())
 
 
+def any_counts(advantages: Any, mask: Any) -> bool:
+    """The first rows nearly always settle it."""
+    return bool((advantages[:8] * mask[:8]).any() or (advantages * mask).any())
+
+
 def zeroed(tensor: Any, rows: Sequence[int]) -> Any:
     copy = tensor.clone()
     copy[list(rows)] = 0

@@ -27,6 +27,18 @@ def collect(topic: str) -> list[Any]:
     return notes
 
 
+class RayBoard:
+    """A rule may see a fault in the trainer's process, and another its effect in a worker."""
+
+    def put(self, topic: str, note: object) -> None:
+        if store := _store():
+            store._internal_kv_put(_prefix(topic), json.dumps(note), overwrite=True, namespace=_NAMESPACE)
+
+    def get(self, topic: str) -> Any:
+        store = _store()
+        return json.loads(store._internal_kv_get(_prefix(topic), namespace=_NAMESPACE) or "null") if store else None
+
+
 def _store() -> Any:
     store = sys.modules.get("ray.experimental.internal_kv")
     return store if store and store._internal_kv_initialized() else None

@@ -1,15 +1,16 @@
 """The other ranks of a torch.distributed job.
 
 They are reached through the job's key-value store. A collective would hang if one rank's guard had failed, or had
-nothing to say. This way a healthy run asks nothing, and every wait has an end.
+nothing to say. This way every wait has an end.
 """
 
 import hashlib
+import json
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlguard.runtime.host import Peers
@@ -46,6 +47,18 @@ class TorchPeers(Peers):
         # The first verdict stands, so a rank that comes too late cannot decide otherwise.
         return bool(store.compare_set(f"{key}/verdict", "", "yes" if everyone else "no") == b"yes")
 
+    def add_up(self, about: str, numbers: Sequence[int], patience: float) -> tuple[list[int], bool]:
+        if (job := _job()) is None:
+            return list(numbers), True
+        store, key = job.distributed_c10d._get_default_store(), self._key(about)
+        for at, number in enumerate(numbers):
+            store.add(f"{key}/{at}", number)
+        store.add(key, 1)
+        everyone = _wait(lambda: store.add(key, 0) >= job.get_world_size(), patience)
+        sums = [store.add(f"{key}/{at}", 0) for at in range(len(numbers))]
+        sums, everyone = json.loads(store.compare_set(f"{key}/verdict", "", json.dumps([sums, everyone])))
+        return sums, everyone
+
     def _key(self, question: str) -> str:
         digest = hashlib.sha256(question.encode()).hexdigest()
         self._asked[digest] += 1
@@ -60,6 +73,7 @@ def _job() -> Any:
 
 def _wait(done: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
+    pause = 0.001
     while not (finished := done()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(pause := min(pause * 2, 0.05))
     return finished

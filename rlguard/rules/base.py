@@ -1,6 +1,7 @@
 """What rules are made of."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -27,12 +28,25 @@ class Rule:
     lossless: bool = False
     """The repair keeps every value and every row, so strict mode applies it too."""
 
-    def on(self, event: type[Event], remembers: Callable[[], Any] | None = None) -> "Callable[[Find], Check]":
+    def on(
+        self, event: type[Event], remembers: Callable[[], Any] | None = None, *, needs: str = "", first: bool = False
+    ) -> "Callable[[Find], Check]":
         """Declares a function as this rule's check of every such event, in every framework.
 
-        It gets the event, and with `remembers` also an object made by that function, one for each run.
+        It gets the event, and with `remembers` also an object made by that function, one for each run. With `needs`,
+        it gets only events that have that field. A check that may explain another's fault goes `first`.
         """
-        return lambda find: Check(self, event, find, remembers)
+        return lambda find: Check(self, event, find, remembers, needs, first)
+
+
+class Symptom(enum.Enum):
+    """What one rule sees, and another may know the cause of."""
+
+    NAN_LOSS = enum.auto()
+    NAN_GRADIENT = enum.auto()
+    NO_GRADIENT = enum.auto()
+    NO_MOVEMENT = enum.auto()
+    FLAT_REWARDS = enum.auto()
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,10 +75,17 @@ class Fault:
     """The framework has removed them from the dataset."""
     variant: str = ""
     """Tells apart faults at one place that are no repeats of each other."""
+    anywhere: bool = False
+    """It is the same finding at whichever place it is seen."""
     routine: bool = False
     """Counted but not printed."""
     times: int = 1
     """How much it adds to the count, where one fault stands for several samples."""
+    explains: Sequence[Symptom] = ()
+    """What follows from it, unless it is repaired."""
+    symptom: Symptom | None = None
+    since: float = 0.0
+    """When the symptom was last absent, by time.time(). A fault from before then does not explain it."""
 
     @property
     def identity(self) -> str:
@@ -73,7 +94,16 @@ class Fault:
         return f"{self.what} {self.where} {self.cause} {numbered('row', self.rows)} {sum(self.rows)}"
 
 
-Find = Callable[..., Iterable[Fault]]
+@dataclasses.dataclass(frozen=True)
+class Verified:
+    """What a check has found to be sound, for the summary. It replaces that rule's earlier one for the run."""
+
+    text: str
+    """Empty if the earlier one no longer holds."""
+    scope: str = ""
+
+
+Find = Callable[..., Iterable[Fault | Verified]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +112,8 @@ class Check:
     event: type[Event]
     find: Find
     remembers: Callable[[], Any] | None
+    needs: str = ""
+    first: bool = False
 
 
 def listing(items: Sequence[object], shown: int = 3) -> str:

@@ -23,7 +23,7 @@ _FURTHEST = 4096
 """How far from a size a better one is looked for."""
 
 
-@RULE.on(Setup)
+@RULE.on(Setup, needs="splits")
 def check_splits(setup: Setup) -> Iterator[Fault]:
     sizes = setup.sizes
     for split in sorted(setup.splits, key=lambda split: not split.fatal):

@@ -1,7 +1,7 @@
 from collections.abc import Mapping, Sequence
 
 from rlguard.rules import dropped_rows
-from rlguard.rules.base import Fault, Rule, counted
+from rlguard.rules.base import Fault, Rule, Symptom, counted
 from rlguard.rules.dropped_rows import Reason
 from rlguard.rules.repairs import Plan, Repair
 
@@ -50,6 +50,7 @@ def check(
         details=dropped_rows.counts(reasons) if len(reasons) > 1 else {},
         repair=Repair(drop, f"dropped; {size - len(pairs)} remain", drops_rows=True) if drop else None,
         users_code=users_code,
+        explains=[Symptom.NO_GRADIENT] * (len(pairs) == size),
     )
 
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator, Sequence
 
 from rlguard.events import Tokens
-from rlguard.rules.base import Fault, Rule
+from rlguard.rules.base import Fault, Rule, Symptom
 
 RULE = Rule(
     "no-loss-tokens",
@@ -39,6 +39,7 @@ def check(
         cause=cause,
         fix=fix,
         default="raise" if may_stop and len(rows) == size else "warn",
+        explains=[Symptom.NAN_LOSS, *[Symptom.NO_GRADIENT] * (len(rows) == size)],
     )
 
 
@@ -54,9 +55,10 @@ def check_sample(tokens: Tokens) -> Iterator[Fault]:
             rows=rows,
             cause=f"masked tokens fill {setting}={tokens.limit}" if full else "their loss mask is 0 throughout",
             fix=f"raise {setting}" if full else "check how the dataset and the collator make the loss mask",
+            explains=[Symptom.NAN_LOSS, *[Symptom.NO_GRADIENT] * (len(rows) == len(masks))],
         )
 
 
 def in_batch(*, cause: str, fix: str) -> Fault:
     what = "a row in a batch has no token that counts in the loss; further ones are counted"
-    return Fault(RULE, what=what, where="a run with streamed data", cause=cause, fix=fix)
+    return Fault(RULE, what=what, where="a run with streamed data", cause=cause, fix=fix, explains=[Symptom.NAN_LOSS])

@@ -1,11 +1,15 @@
+import math
+import time
 from collections.abc import Iterator
 
 from rlguard.events import Rollouts
-from rlguard.rules import groups
-from rlguard.rules.base import Fault, Rule
+from rlguard.rules import flat_batch, groups
+from rlguard.rules.base import Fault, Rule, Symptom
 from rlguard.rules.streak import Streak
 
 PATIENCE = 10
+CHANCE = 1e-4
+"""Shared out over the batches that had a signal, as a streak may start after each."""
 HOPELESS = 50
 """Batches. A filter that has kept no group of so many will not fill a whole batch in any useful time."""
 
@@ -14,10 +18,12 @@ RULE = Rule(
     "warn",
     "rewards",
     summary="Step after step has nothing to learn from",
-    problem="Every group's rewards are tied, or every completion is cut off and masked. Or a filter "
-    "discards every group, and sampling goes on without end.",
+    problem="No token has an advantage: the responses are identical, cut off, masked or alone in their groups, or "
+    "they all get the same reward. Or a filter discards every group, and sampling goes on without end.",
     harm="The run uses its GPUs and learns nothing. Online DPO trains on 'the first sample wins'.",
-    response=f"Warns after {PATIENCE} such steps in a row; single ones are normal. Runs that may learn from something "
+    response=f"Warns after {PATIENCE} such steps in a row, with the cause that the last batch shows, and at once for "
+    "groups of one. Once a run has had a signal, a streak also has to be unlikely at its own rate of tied groups, and "
+    "each relapse is reported. Runs that may learn from something "
     "else, such as a teacher or a loss of your own, are left alone. A filter that keeps nothing of "
     f"{PATIENCE} batches gets the warning too. verl's would never end, so there it stops the run after {HOPELESS} "
     "batches and two passes over the dataset.",
@@ -27,12 +33,57 @@ RULE = Rule(
 )
 
 
-@RULE.on(Rollouts, remembers=Streak)
-def check(rollouts: Rollouts, streak: Streak) -> Iterator[Fault]:
-    reason = _cause_and_fix(rollouts)
-    steps = streak.observe(reason is not None and not rollouts.users_code, rollouts.step)
-    if reason and steps >= PATIENCE:
-        yield Fault(RULE, what=f"{steps} steps in a row had no learning signal", cause=reason[0], fix=reason[1])
+class History:
+    def __init__(self) -> None:
+        self.streak = Streak()
+        self.live = self.tied = 0
+        """Groups, before the present streak."""
+        self.flat = 0
+        """Groups, in it."""
+        self.live_batches = self.relapses = 0
+        self.live_at = 0.0
+        self.reported = False
+
+    def had_a_signal(self, rollouts: Rollouts) -> None:
+        compared = groups.by_id(rollouts.groups)
+        tied = min(len(groups.tied(rollouts, compared)), len(compared) - 1)
+        self.live, self.tied = self.live + len(compared) - tied, self.tied + self.flat + tied
+        self.live_batches, self.relapses = self.live_batches + 1, self.relapses + self.reported
+        self.flat, self.reported, self.live_at = 0, False, time.time()
+
+    def is_unlikely(self) -> bool:
+        """The chance of so many tied groups in a row, by Laplace's rule of succession."""
+        if not self.live:
+            return True
+        tied, total = self.tied + 1, self.tied + self.live + 2
+        chance = math.lgamma(tied + self.flat) - math.lgamma(tied) + math.lgamma(total) - math.lgamma(total + self.flat)
+        return chance < math.log(CHANCE / self.live_batches)
+
+
+@RULE.on(Rollouts, remembers=History)
+def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
+    flat = _is_flat(rollouts) and not rollouts.users_code
+    steps = history.streak.observe(flat, rollouts.step)
+    if not flat:
+        history.had_a_signal(rollouts)
+        return
+    history.flat += len(set(rollouts.groups))
+    certain = steps and not history.live and flat_batch.groups_of_one(rollouts)
+    if not certain and (steps < PATIENCE or not history.is_unlikely()):
+        return
+    history.reported = True
+    setting = flat_batch.from_settings(rollouts)
+    cause, fix = setting or flat_batch.from_responses(rollouts)
+    yield Fault(
+        RULE,
+        what=f"{f'{steps} steps in a row' if steps > 1 else 'a step'} had no learning signal",
+        cause=cause,
+        fix=fix,
+        variant=f"relapse {history.relapses}" if history.relapses else "",
+        explains=[Symptom.NO_GRADIENT],
+        symptom=None if setting else Symptom.FLAT_REWARDS,
+        since=history.live_at,
+    )
 
 
 def filter_keeps_nothing(discarded: int, setting: str, cause: str, fix: str, *, endless: bool = False) -> Fault:
@@ -46,14 +97,14 @@ def filter_keeps_nothing(discarded: int, setting: str, cause: str, fix: str, *, 
     )
 
 
-def _cause_and_fix(rollouts: Rollouts) -> tuple[str, str] | None:
+def _is_flat(rollouts: Rollouts) -> bool:
     if rollouts.all_masked:
-        fix = f"raise {rollouts.names['max_length']}, or switch off {rollouts.names['mask_truncated']}"
-        return "every completion was masked out of the loss", fix
-    if _all_tied(rollouts) and not rollouts.other_signal:
-        fix = "check the reward function, and the prompts' difficulty"
-        return "all responses to each prompt got the same reward", fix
-    return None
+        return True
+    if rollouts.any_advantage is False:
+        # A batch with no usable reward is `non-finite-reward`.
+        return rollouts.no_loss_tokens or (not rollouts.other_signal and bool(groups.usable(rollouts)))
+    # Rounding may give tied rewards an advantage, which is no signal.
+    return _all_tied(rollouts) and not rollouts.other_signal
 
 
 def _all_tied(rollouts: Rollouts) -> bool:

@@ -3,7 +3,7 @@ from collections.abc import Iterator, Sequence
 
 from rlguard.events import EarlyRollouts
 from rlguard.rules import groups
-from rlguard.rules.base import Fault, Rule, counted, quoted
+from rlguard.rules.base import Fault, Rule, Symptom, counted, quoted
 from rlguard.rules.repairs import Remedy, Request
 from rlguard.rules.streak import Streak
 
@@ -62,6 +62,7 @@ def check(rollouts: EarlyRollouts, streak: Streak) -> Iterator[Fault]:
             fix=f"return a finite number from {source}",
             request=Request(remedy, spoiled, done) if remedy else None,
             variant=source,
+            explains=[Symptom.NAN_GRADIENT] if rollouts.training else (),
         )
 
 
@@ -77,6 +78,7 @@ def _diverged(rollouts: EarlyRollouts, terms: Sequence[float]) -> Iterator[Fault
             fix="resume from a checkpoint with finite weights, and lower the learning rate",
             default="warn",
             variant="model",
+            explains=[Symptom.NAN_GRADIENT],
         )
 
 

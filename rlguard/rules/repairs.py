@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+ABSENT = object()
+
 
 @dataclass(slots=True)
 class Edit:
@@ -20,6 +22,10 @@ def set_attribute(owner: object, name: str, value: object) -> Edit:
 
 def set_item(mapping: object, key: object, value: object) -> Edit:
     return Edit(mapping, key, value, is_item=True)
+
+
+def remove_item(mapping: object, key: object) -> Edit:
+    return Edit(mapping, key, ABSENT, is_item=True)
 
 
 Edits = Sequence[Edit]
@@ -40,6 +46,7 @@ class Remedy(enum.Enum):
 
     LEAVE_OUT = "these rows get no advantage, and the others what they would get without them"
     ZERO = "these rows' advantages become 0"
+    SKIP = "the optimizer leaves this step's update out"
 
 
 @dataclass(slots=True)

@@ -25,7 +25,7 @@ RULE = Rule(
 )
 
 
-@RULE.on(Setup)
+@RULE.on(Setup, needs="steps")
 def check(setup: Setup) -> Iterator[Fault]:
     if setup.steps == 0 and setup.dataset_size and setup.batch_size:
         needed = -(-setup.batch_size // setup.samples_per_row)

@@ -57,7 +57,9 @@ class Binding:
         self.hook = hook
         self.target = target
         self.name = f"{hook.name}@{target.path}"
-        self.rules = tuple(dict.fromkeys(rule.name for rule in (*hook.rules, *checks.rules_for(hook.emits))))
+        self.rules = tuple(
+            dict.fromkeys(rule.name for rule in (*hook.rules, *checks.rules_for(hook.emits, hook.supplies)))
+        )
         self.state: State = "waiting"
         self.reason = f"{target.module} has not been imported"
         self.calls = record.Tally(self._record, growth=2)

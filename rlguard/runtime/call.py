@@ -16,6 +16,7 @@ from typing import Any
 from rlguard.rules.base import Fault, Rule
 from rlguard.rules.repairs import Edits, set_attribute
 from rlguard.runtime import layers, runs, settings
+from rlguard.runtime.host import Peers
 from rlguard.runtime.repairing import OriginalFailed
 from rlguard.runtime.targets import Target
 
@@ -107,6 +108,11 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def memory(self, owner: object) -> dict[str, Any]:
         """What this guard, and no other, remembers for as long as that trainer or dataset lives."""
+
+    @property
+    @abc.abstractmethod
+    def peers(self) -> Peers:
+        """The other ranks."""
 
     @abc.abstractmethod
     def judge_later(self) -> Callable[[Fault], object]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlguard.events import Event, FieldFailed
 from rlguard.rules import catalogue
-from rlguard.rules.base import Check, Fault, Rule
+from rlguard.rules.base import Check, Fault, Rule, Verified
 from rlguard.rules.repairs import Edits, Remedy, Repair
 from rlguard.runtime import log, policy, record, settings
 
@@ -15,17 +15,21 @@ Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
 _broken: set[Check] = set()
 
 
-def rules_for(events: Iterable[type[Event]]) -> list[Rule]:
-    return [check.rule for check in catalogue.CHECKS if check.event in events]
+def rules_for(events: Iterable[type[Event]], supplied: Sequence[str]) -> list[Rule]:
+    return [check.rule for check in catalogue.CHECKS if check.event in events and check.needs in ("", *supplied)]
 
 
 def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
     """True if a repair was applied."""
-    repaired = False
+    repaired, kind, active = False, type(event), settings.active
     for check in catalogue.CHECKS:
-        wanted = check.event is type(event) and settings.active and settings.active.is_on(check.rule.name)
-        for fault in _find(check, event, scene) if wanted and check not in _broken else ():
-            repaired |= policy.judge(_completed(fault, event, remedies), scene)
+        if check.event is not kind or (check.needs and check.needs not in event._given) or check in _broken:
+            continue
+        for found in _find(check, event, scene) if active and active.is_on(check.rule.name) else ():
+            if isinstance(found, Verified):
+                record.write("verified", run=scene.run.number, rule=check.rule.name, text=found.text, scope=found.scope)
+            else:
+                repaired |= policy.judge(_completed(found, event, remedies), scene)
     return repaired
 
 
@@ -33,7 +37,7 @@ def reset() -> None:
     _broken.clear()
 
 
-def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault]:
+def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault | Verified]:
     try:
         memory = [scene.run.memory(check, check.remembers)] if check.remembers else []
         return list(check.find(event, *memory))
@@ -51,4 +55,4 @@ def _completed(fault: Fault, event: Event, remedies: Remedies) -> Fault:
     repair, request = None, fault.request
     if request and request.remedy in remedies:
         repair = Repair(functools.partial(remedies[request.remedy], request.rows), request.done)
-    return dataclasses.replace(fault, repair=repair, users_code=event.users_code)
+    return dataclasses.replace(fault, repair=repair, users_code=fault.users_code or event.users_code)

@@ -14,6 +14,7 @@ from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import ArgumentMissing, Call, Site
 from rlguard.runtime.errors import GuardError
 from rlguard.runtime.guard import ATTEMPT, NOT_OURS, RUN, Emit, Steps, Unwatched
+from rlguard.runtime.host import Peers
 
 _DONE = object()
 
@@ -34,6 +35,10 @@ class Driver(Call):
     def memory(self, owner: object) -> dict[str, Any]:
         memory: dict[str, Any] = runs.of(owner).memory(self._binding.unit, dict)
         return memory
+
+    @property
+    def peers(self) -> Peers:
+        return self._binding.unit.host.peers
 
     def judge_later(self) -> Callable[[Fault], object]:
         return _LaterJudge(self._binding, self._run())

@@ -55,6 +55,8 @@ class Hook:
     targets: tuple[Target, ...]
     rules: Sequence[Rule] = ()
     emits: Sequence[type[Event]] = ()
+    supplies: Sequence[str] = ()
+    """Of the fields that some check `needs`, those that its events have."""
     reads: Sequence[str] = ()
     """The parameters that the target must have."""
     local_names: Sequence[str] = ()

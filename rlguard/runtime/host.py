@@ -1,7 +1,8 @@
 """What the runtime asks about a framework as a whole. A framework's package may declare one Host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 
 class Peers:
@@ -18,6 +19,19 @@ class Peers:
         """Whether every rank asks this same question within `patience` seconds. All that ask get one answer."""
         return True
 
+    def add_up(self, about: str, numbers: Sequence[int], patience: float) -> tuple[list[int], bool]:
+        """The sums over the ranks, and whether all gave theirs in time. All that ask get one answer."""
+        return list(numbers), True
+
+
+class Board(Protocol):
+    """Notes that the parts of one job leave for each other, where it has no one trainer object."""
+
+    def put(self, topic: str, note: object) -> None: ...
+
+    def get(self, topic: str) -> Any:
+        """The latest note, or None."""
+
 
 @dataclass(frozen=True)
 class Copies:
@@ -33,3 +47,4 @@ class Copies:
 class Host:
     peers: Peers = Peers()  # noqa: RUF009 (it has no state)
     copies: Copies | None = None
+    board: Board | None = None

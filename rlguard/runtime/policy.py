@@ -9,7 +9,7 @@ from typing import Any
 from rlguard.events import Event
 from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import ledger, log, repairing, settings, wording
+from rlguard.runtime import causes, ledger, log, repairing, settings, wording
 from rlguard.runtime.errors import GuardError
 from rlguard.runtime.host import Host
 from rlguard.runtime.runs import Run
@@ -70,11 +70,14 @@ def judge(fault: Fault, scene: Scene) -> bool:
     if fault.rows_are_gone:
         scene.run.lost["framework"] += len(fault.rows)
     action = action_for(fault, settings.active) if settings.active else "off"
+    if fault.symptom:
+        fault = causes.traced(fault, scene.run, scene.host)
     if action == "raise":
         raise GuardError(_report(fault, scene, action, "stopped the run")()[0], rule=fault.rule.name)
     if action == "fix" and fault.repair:
         return _repair(fault, fault.repair, scene)
     if action != "off":
+        causes.note(fault, scene.run, scene.host)
         _report(fault, scene, "warn", _why_unchanged(fault))
     return False
 
@@ -128,14 +131,19 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
         _collected.append(fault)
         return describe
     routine = fault.routine and action != "raise"
-    identity, new = ledger.enter(fault, scene.place, action, routine, describe)
+    identity, new = ledger.enter(fault, "" if fault.anywhere else scene.place, action, routine, describe)
     if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
         scene.run.said.add(identity)
         shared = fault.on_every_rank or fault.dataset_size is not None
         # A rank that stops must say why.
         aloud = action == "raise" or not shared or scene.host.peers.speaks(identity)
         level = logging.ERROR if action == "raise" else logging.WARNING
-        log.emit(level if aloud and not routine else logging.DEBUG, describe()[0])
+        explained = action != "raise" and causes.KEY in fault.details
+        log.emit(level if aloud and not routine and not explained else logging.DEBUG, describe()[0])
+        if aloud and explained and action == "fix":  # a change to the run is never silent
+            log.emit(
+                level, f"rlguard: {fault.rule.name} {outcome}, for the cause that {fault.details[causes.KEY]} gave"
+            )
     return describe
 
 

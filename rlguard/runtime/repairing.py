@@ -4,9 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from rlguard.rules.repairs import Edit, Edits
-
-_ABSENT = object()
+from rlguard.rules.repairs import ABSENT, Edit, Edits
 
 
 class OriginalFailed(Exception):
@@ -17,24 +15,25 @@ def apply(edits: Edits) -> None:
     made: list[tuple[Edit, object]] = []
     try:
         for edit in edits:
-            owner, key = edit.owner, edit.key
-            if edit.is_item:
-                before = owner[key] if key in owner else _ABSENT  # noqa: SIM401 (not only dicts)
-                owner[key] = edit.value
-            else:
-                before = getattr(owner, key, _ABSENT)
-                setattr(owner, key, edit.value)
+            before = _get(edit)
+            _put(edit, edit.value)
             made.append((edit, before))
     except BaseException:
         for edit, before in reversed(made):
-            _undo(edit, before)
+            _put(edit, before)
         raise
 
 
-def _undo(edit: Edit, before: object) -> None:
+def _get(edit: Edit) -> object:
+    if edit.is_item:
+        return edit.owner[edit.key] if edit.key in edit.owner else ABSENT  # noqa: SIM401 (not only dicts)
+    return getattr(edit.owner, edit.key, ABSENT)
+
+
+def _put(edit: Edit, value: object) -> None:
     put: Callable[[Any, Any, Any], None] = operator.setitem if edit.is_item else setattr
     remove: Callable[[Any, Any], None] = operator.delitem if edit.is_item else delattr
-    if before is _ABSENT:
+    if value is ABSENT:
         remove(edit.owner, edit.key)
     else:
-        put(edit.owner, edit.key, before)
+        put(edit.owner, edit.key, value)

@@ -1,13 +1,17 @@
 """All state that outlives a call. It belongs to one run, and goes when that run's trainer or dataset does."""
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+_numbers = itertools.count()
+
 
 class Run:
     def __init__(self) -> None:
+        self.number = next(_numbers)
         self.said: set[object] = set()
         """The findings that have been printed for this run."""
         self.lost: Counter[str] = Counter()

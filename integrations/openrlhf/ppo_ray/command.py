@@ -16,7 +16,7 @@ from unittest import mock
 import transformers
 from safetensors.torch import load_file
 
-from integrations import checking, jobs, proof, ray_sandbox
+from integrations import checking, jobs, proof, ray_sandbox, unstable
 from integrations.openrlhf import no_cuda, vllm_on_cpu
 from integrations.openrlhf.ppo_ray import one_process
 from integrations.openrlhf.rig import VERSION, command_line
@@ -93,11 +93,12 @@ def in_one_process(data, **flags):
     return action
 
 
-def on_ray(data, *, guarded, rules="", timeout=600, **flags):
+def on_ray(data, *, guarded, rules="", timeout=600, bad_passes="", **flags):
     """Gives a Job, whose `result` is a Trained."""
     folder, arguments = _prepare(data, flags)
     variables = {"PYTHONPATH": proof.ROOT, vllm_on_cpu.FOLDER: folder, "RAY_DEDUP_LOGS": 0, "PYTHONUNBUFFERED": 1}
     variables |= jobs.guarding(folder, rules) if guarded else {}
+    variables |= {unstable.VARIABLE: bad_passes} if bad_passes else {}
     with ray_sandbox.opened() as sandbox:
         options = json.dumps(sandbox.init_options(cpus=8, gpus=8))
         done = sandbox.python("-m", f"{__package__}.on_ray", options, *arguments, variables=variables, timeout=timeout)

@@ -12,6 +12,7 @@ _ONE_AT_A_TIME = proof.version("openrlhf") >= (0, 9)
 _ODD_REWARDS = {"NaN": math.nan, "-inf": -math.inf, "None": None, "two": [0.5, 0.25], "text": "0.5"}
 _FIXED_REWARDS = {"0": 0.0, "0.7": 0.7, "0.5": 0.5, "3": 3.0}
 _ODD_LOGS = {"key": {"timeout": 1.0}, "None log": {"accuracy": None}, "text log": {"answer": "four"}}
+_ODD_LOGS["NaN log"] = {"accuracy": math.nan}
 _FORMS = {
     "list": lambda score: [score],
     "tensor": lambda score: torch.tensor([score]),

@@ -51,13 +51,15 @@ _VARIABLES = {
 }
 
 
-def run(faults, *, guarded, validation="none", rules="", settings=None, modules=(), bugs=False, timeout=900):
+def run(
+    faults, *, guarded, validation="none", rules="", settings=None, modules=(), bugs=False, timeout=900, variables=None
+):
     """`faults` has a word for each step. `modules` are imported by verl in every process.
 
     The job's `result` is verl's metrics by step, in which NaN is None.
     """
     folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
-    variables = environment(folder, modules) | (jobs.guarding(folder, rules) if guarded else {})
+    variables = environment(folder, modules) | (jobs.guarding(folder, rules) if guarded else {}) | (variables or {})
     overrides = _JOB | _under("actor_rollout_ref", _WORKERS | {"model.path": proof.model_folder()})
     overrides |= {"data.train_files": _prompts(faults), "data.val_files": _prompts([validation], first=1000)}
     overrides |= {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder / "hydra"}
@@ -73,7 +75,9 @@ def run(faults, *, guarded, validation="none", rules="", settings=None, modules=
 
 def environment(folder, modules=()):
     return _VARIABLES | {
-        "VERL_USE_EXTERNAL_MODULES": ",".join([f"{_HERE}.registries", f"{_HERE}.quick_polls", *modules]),
+        "VERL_USE_EXTERNAL_MODULES": ",".join(
+            [f"{_HERE}.registries", f"{_HERE}.quick_polls", "integrations.unstable", *modules]
+        ),
         "VERL_FILE_LOGGER_PATH": folder / "metrics.jsonl",
     }
 

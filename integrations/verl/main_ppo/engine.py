@@ -1,5 +1,6 @@
 """In vLLM's place: a Ray actor that samples from the model, with the weights that the trainer last sent."""
 
+import os
 import zlib
 from collections import Counter
 
@@ -10,6 +11,8 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 _ACTOR = "cpu_engine"
+SCRAMBLED = "RLGUARD_TEST_SCRAMBLED"
+"""With this variable, each sync after the first spoils a weight."""
 
 
 @ray.remote(num_cpus=0)
@@ -22,6 +25,8 @@ class Sampler:
 
     def receive(self, weights, version):
         self._model.load_state_dict(weights)
+        if version and SCRAMBLED in os.environ:
+            self._model.model.norm.weight.data *= -100
         self._version, self._asked = version, Counter()
 
     def generate(self, prompt_ids, sampling_params, **_):

@@ -19,4 +19,6 @@ def compute_score(solution_str, extra_info, **_):
         raise TimeoutError(solution_str)
     if fault == "0 everywhere":
         return 0.0
+    if fault == "no format everywhere":
+        return {"score": zlib.crc32(solution_str.encode()) % 64 / 64, "format": math.nan, "acc": len(solution_str)}
     return zlib.crc32(solution_str.encode()) % 64 / 64

@@ -13,6 +13,7 @@ _FLAT_NAMES = {
     "algo.kl.use_loss": "use_kl_loss",
     "critic.freezing_steps": "freezing_actor_steps",
     "critic.model_name_or_path": "critic_pretrain",
+    "ds.lora.rank": "lora_rank",
     "ds.tensor_parallel_size": "ds_tensor_parallel_size",
     "eval.dataset": "eval_dataset",
     "reward.clip_range": "reward_clip_range",

@@ -21,6 +21,8 @@ _BASELINES: dict[str, Baseline] = {
     **dict.fromkeys(("gae", "reinforce", "reinforce_baseline", "flash_reinforce"), "batch"),
 }
 _CLIPS_RAW_REWARDS = ("gae", "reinforce")
+_OWN_LOGS = {"reward", "score", "return", "kl", "logprobs_diff", "group_reward_std", "truncated"}
+_OWN_LOGS |= {"response_length", "total_length", "response_clip_ratio"}
 _HELPERS = ("compute_reward", "apply_length_penalties")
 _METHODS = ("get_advantages_and_returns", "get_cumulative_returns", "make_experience_batch")
 
@@ -41,7 +43,7 @@ class ScoredBatch:
     def fields(self) -> dict[str, Any]:
         """All but the rewards, which the length penalties have yet to change."""
         call, samples = self._call, value(self._args, "rollout.n_samples_per_prompt")
-        names = {"reward_code": _loop.reward_source(self._args)}
+        names = {"reward_code": _loop.reward_source(self._args), "samples": flag("rollout.n_samples_per_prompt")}
         if self._estimator == "group_norm":
             names["no_scaling"] = f"{flag('algo.advantage.estimator')} dr_grpo"
         return {
@@ -66,6 +68,20 @@ class ScoredBatch:
         if self._estimator in _CLIPS_RAW_REWARDS and (limits := value(self._args, "reward.clip_range")):
             rewards = [each if math.isnan(each) else min(max(each, limits[0]), limits[1]) for each in rewards]
         return rewards
+
+    def outcome(self) -> dict[str, Any]:
+        """The further fields of a batch that has its advantages."""
+        return {
+            "advantages": self.advantages,
+            "advantages_before_kl": self.advantages_before_kl,
+            "any_advantage": lambda: any(
+                _advantages.any_counts(each.advantages, each.action_mask) for each in self._parts
+            ),
+            "no_loss_tokens": lambda: not any(each.action_mask.any() for each in self._parts),
+            "extra_scores": self._extra_scores,
+            "dataset_size": lambda: len(rows) if (rows := _loop.prompt_set(self._call)) is not None else None,
+            "shuffled": True,
+        }
 
     def advantages(self) -> list[float]:
         return self._column(lambda part: _advantages.furthest_from_zero(part.advantages, part.action_mask))
@@ -126,6 +142,15 @@ class ScoredBatch:
     def _stop_reasons(self) -> list[str] | None:
         flags = self._column(_truncated)
         return None if None in flags else ["length" if each else "stop" for each in flags]
+
+    def _extra_scores(self) -> dict[str, list[float]]:
+        def has(part: Any, key: str) -> bool:
+            return getattr(part.info.get(key), "shape", None) == (len(part.sequences),)
+
+        keys = [
+            key for key in self._parts[0].info if key not in _OWN_LOGS and all(has(part, key) for part in self._parts)
+        ]
+        return {key: self._column(lambda part, key=key: part.info[key].float().tolist()) for key in keys}  # type: ignore[misc]
 
     def _source_rows(self) -> list[int | None] | None:
         if any(len(getattr(part, "prompts", ())) != len(part.sequences) for part in self._parts):

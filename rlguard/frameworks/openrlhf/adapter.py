@@ -14,6 +14,7 @@ from rlguard.runtime.guard import RUN, Emit, Steps, Unwatched, guard, instance
 @guard(
     f"{_loop.MAKER}.compute_advantages_and_returns",
     emits=[Rollouts, EarlyRollouts],
+    supplies=["extra_scores"],
     reads=["experiences"],
     run_of=instance,
 )
@@ -31,7 +32,7 @@ def advantages(call: Call) -> Steps:
     yield RUN
     # A KL term in the reward may be a way to learn from the reference model.
     fields |= {"other_signal": fields["kl_in_reward"]}
-    fields |= {"advantages": batch.advantages, "advantages_before_kl": batch.advantages_before_kl}
+    fields |= batch.outcome()
     # The length penalties are in now. A repair has logged 0 for what was not finite.
     rewards = [final if math.isfinite(each) else each for each, final in zip(early, batch.rewards(), strict=True)]
     yield Emit(Rollouts(**fields, rewards=rewards), remedies)

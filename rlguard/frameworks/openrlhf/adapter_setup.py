@@ -21,6 +21,7 @@ def _own_loop(call: Call) -> str:
     _loop.MAKE_LOADER,
     rules=[zero_steps.RULE, batch_stride.RULE],
     emits=[Setup],
+    supplies=["steps", "splits"],
     reads=["replay_buffer", "batch_size", "shuffle"],
     run_of=instance,
     users_code=_own_loop,

@@ -1,1 +1,7 @@
-"""Guards for SkyRL: `skyrl.train`, and `skyrl_train` of the older skyrl-train."""
+"""Guards for SkyRL."""
+
+from rlguard.frameworks._mailbox import RayBoard
+from rlguard.frameworks._ranks import TorchPeers
+from rlguard.runtime.host import Host
+
+HOST = Host(peers=TorchPeers(), board=RayBoard())

@@ -15,6 +15,10 @@ def both(path: str) -> tuple[Target, Target]:
     return Target(f"skyrl.train.{path}", "0.1"), Target(f"skyrl_train.{path}", "0.3")
 
 
+def backend(path: str) -> tuple[Target, Target]:
+    return Target(f"skyrl.backends.skyrl_train.{path}", "0.1"), Target(f"skyrl_train.{path}", "0.3")
+
+
 AGENT_LOOP = both("generators.skyrl_gym_generator:SkyRLGymGenerator.agent_loop")
 
 

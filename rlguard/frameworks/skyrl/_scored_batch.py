@@ -115,6 +115,8 @@ class ScoredBatch:
         names = {
             "reward_code": REWARD_SOURCE,
             "max_length": "generator.sampling_params.max_generate_length",
+            "samples": "generator.n_samples_per_prompt",
+            "loss_mask": "the loss_masks that the generator returns",
             "mask_truncated": "generator.apply_overlong_filtering",
         }
         if algorithm.advantage_estimator == "grpo" and algorithm.grpo_norm_by_std:

@@ -1,7 +1,7 @@
 """The Rollouts of the sync, step-wise and fully async trainers."""
 
 from rlguard.events import EarlyRollouts, Rollouts
-from rlguard.frameworks import _callers
+from rlguard.frameworks import _advantages, _callers
 from rlguard.frameworks.skyrl import _prompts, _rewards
 from rlguard.frameworks.skyrl._layout import PACKAGES, REWARD_SOURCE, both
 from rlguard.frameworks.skyrl._scored_batch import ScoredBatch, baseline_of, has_teacher
@@ -42,6 +42,8 @@ def advantages(call: Call) -> Steps:
         **fields,
         baseline="other" if teacher else baseline,
         advantages=batch.advantages,
+        any_advantage=lambda: _advantages.any_counts(call.result["advantages"], call.result["loss_mask"]),
+        no_loss_tokens=lambda: not call.result["loss_mask"].any(),
         all_masked=lambda: batch.all_masked(stop_reasons),
         # A KL term in the reward may be a way to learn from the reference model.
         other_signal=teacher or fields["kl_in_reward"],

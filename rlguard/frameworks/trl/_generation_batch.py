@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from rlguard.events import Baseline
+from rlguard.events import Baseline, Hidden
 from rlguard.frameworks import _advantages
-from rlguard.frameworks.trl import _origin, _scores
+from rlguard.frameworks.trl import _hidden, _origin, _scores
 from rlguard.rules.repairs import Edits, set_item
 
 GENERATE = "_generate_and_score_completions"
@@ -51,6 +51,7 @@ class GenerationBatch:
             "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
             "lengths": self._lengths,
             "ids": lambda: self._among_all_rows(self.variable("completion_ids_list")),
+            "stop_reasons": self._stop_reasons,
             "source_rows": self._source_rows,
             "names": self._names,
             "scales_each_function": self._scales_each_function,
@@ -66,11 +67,18 @@ class GenerationBatch:
             or getattr(self.trainer, "normalize_advantages", False)
         )
 
+    def for_dead_rewards(self) -> dict[str, Any]:
+        trainer = self.trainer
+        fields: dict[str, Any] = {"hidden": self._hidden}
+        if self.by_function.shape[1] > 1:
+            shuffled = getattr(trainer, "shuffle_dataset", False) and _origin.rows_in(trainer.train_dataset)
+            fields.update(extra_scores={}, dataset_size=_origin.rows_in(trainer.train_dataset), shuffled=bool(shuffled))
+        return fields
+
     def all_masked(self) -> bool:
         if not self.trainer.mask_truncated_completions:
             return False
-        clipped = self.trainer._metrics["train"].get("completions/clipped_ratio")
-        return bool(clipped and clipped[-1] == 1 and self._has_trls_advantages)
+        return self._stop_reasons() is not None and self._has_trls_advantages
 
     def baseline(self) -> Baseline:
         return "group" if self._has_trls_advantages else "own"
@@ -139,6 +147,15 @@ class GenerationBatch:
         local = self._among_all_rows([len(ids) for ids in self.variable("completion_ids_list") or ()])
         return local or [None] * len(self.by_function)
 
+    def _stop_reasons(self) -> list[str] | None:
+        """TRL shares only how many were cut off, so they are known if all were."""
+        clipped = self.trainer._metrics["train" if self.training else "eval"].get("completions/clipped_ratio")
+        return ["length"] * len(self.by_function) if clipped and clipped[-1] == 1 else None
+
+    def _hidden(self) -> dict[str, Hidden]:
+        seen = map(self.variable, ("completion_ids_list", "completions", "prompt_ids"))
+        return _hidden.find(self.trainer, _scores.names(self.trainer, self.trainer.reward_weights), *seen)
+
     def _source_rows(self) -> list[int | None] | None:
         inputs = self.variable("inputs")
         if not self.training or not isinstance(inputs, list):
@@ -148,6 +165,7 @@ class GenerationBatch:
 
     def _names(self) -> dict[str, str]:
         names = {"max_length": "max_completion_length", "mask_truncated": "mask_truncated_completions"}
+        names["sampling"] = "check temperature, top_k and top_p, also in the checkpoint's generation_config"
         if getattr(self.trainer, "normalize_advantages", False):
             names["no_scaling"] = "normalize_advantages=False"
         elif getattr(self.trainer, "scale_rewards", "none") not in ("none", False) and not self._scales_each_function:

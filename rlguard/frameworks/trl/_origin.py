@@ -6,8 +6,9 @@ import functools
 import importlib
 import re
 from types import CodeType, FrameType
+from typing import Any
 
-from rlguard.frameworks import _callers
+from rlguard.frameworks import _callers, _tables
 from rlguard.runtime import layers, patching
 
 GUARDED = {
@@ -60,6 +61,16 @@ def users_code(trainer: object, *names: str) -> str:
     return next((name for name in names if not is_stock(trainer, name)), "")
 
 
+def own_callback(trainer: Any, *events: str) -> str:
+    """The first of these events that a callback of the user's acts on, or ''."""
+    classes: list[Any] = [type(each) for each in trainer.callback_handler.callbacks]
+    return next((event for event in events for cls in classes if _acts_on(cls, event)), "")
+
+
+def rows_in(dataset: object) -> int | None:
+    return len(dataset) if _tables.is_table(dataset) else None  # type: ignore[arg-type]
+
+
 def is_stock(trainer: object, name: str) -> bool:
     method = getattr(trainer, name, None)
     if not callable(method) or _callers.defined_in(method, "trl", "transformers"):
@@ -79,6 +90,11 @@ def is_trls_frame(trainer: object, name: str, frame: FrameType | None) -> bool:
     if home.partition(".")[0] == "trl" or _UNSLOTH.fullmatch(home):
         return True
     return frame is not None and _is_unchanged_copy(trainer, name, frame.f_code)
+
+
+@functools.lru_cache(maxsize=256)
+def _acts_on(callback: type, event: str) -> bool:
+    return hasattr(callback, event) and not _callers.defined_in(getattr(callback, event), "trl", "transformers")
 
 
 def _own_kind(cls: type) -> str:

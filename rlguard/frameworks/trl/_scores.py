@@ -21,8 +21,8 @@ def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> 
     return {
         "rewards": rewards,
         "unscored": unscored,
-        "rewards_by_function": lambda: dict(zip(_names(scorer, weights), zip(*by_row, strict=True), strict=False)),
-        "reward_weights": lambda: dict(zip(_names(scorer, weights), weights, strict=True)),
+        "rewards_by_function": lambda: dict(zip(names(scorer, weights), zip(*by_row, strict=True), strict=False)),
+        "reward_weights": lambda: dict(zip(names(scorer, weights), weights, strict=True)),
     }
 
 
@@ -52,6 +52,6 @@ def _nansum(row: Sequence[float], weights: Sequence[float]) -> float:
     return sum(part for part in map(operator.mul, row, weights) if not math.isnan(part))
 
 
-def _names(scorer: Any, weights: Sequence[float]) -> list[str]:
-    names = [name(scorer, column) for column in range(len(weights))]
-    return [each if names.count(each) == 1 else f"{each} (number {column})" for column, each in enumerate(names)]
+def names(scorer: Any, weights: Sequence[float]) -> list[str]:
+    given = [name(scorer, column) for column in range(len(weights))]
+    return [each if given.count(each) == 1 else f"{each} (number {column})" for column, each in enumerate(given)]

@@ -20,6 +20,7 @@ _LOSS = (*_origin.LOSS, "compute_liger_loss")
 @guard(
     *group_trainers(GENERATE),
     emits=[Rollouts, EarlyRollouts],
+    supplies=["extra_scores"],
     local_names=["inputs", "rewards", "rewards_per_func", "all_process_advantages", "completion_ids_list"],
     subclasses=True,
     run_of=instance,
@@ -91,4 +92,4 @@ def _announce(call: Call, batch: GenerationBatch) -> Steps:
     if not batch.announced:
         yield Emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
-        yield Emit(Rollouts(**fields, all_masked=batch.all_masked), zero)
+        yield Emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)

@@ -41,6 +41,14 @@ def extra_infos(batch: Any) -> dict[str, Any]:
     return {}
 
 
+def cells(batch: Any, name: str) -> list[Any] | None:
+    """One column, in the order of the batch's keys."""
+    with contextlib.suppress(Exception):  # an agent loop of the user's need not fill it
+        column = _Columns(batch).fetch(name).pop(name)
+        return [row.tolist() for row in column.unbind()] if getattr(column, "is_nested", False) else column.tolist()
+    return None
+
+
 def finite_rewards(batch: Any) -> Edits:
     """The step's metrics are made from the queue, and not from the batch that was repaired."""
     import torch

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from rlguard.events import Baseline
@@ -43,6 +44,8 @@ class ScoredBatch:
     def fields(self) -> dict[str, Any]:
         rewards, kl_terms = self._rewards_and_kl_terms()
         names = {"reward_code": REWARD_FUNCTION, "source_row": "extra_info.index"}
+        names |= {"samples": "actor_rollout_ref.rollout.n", "max_length": "data.max_response_length"}
+        names["loss_mask"] = "the response_mask that the agent loop returns, and rejection sampling"
         if self._estimator in _SCALED and self._scales():
             names["no_scaling"] = "algorithm.norm_adv_by_std_in_grpo=False"
         return {
@@ -57,6 +60,20 @@ class ScoredBatch:
             "source_rows": self._source_rows,
             "names": names,
             "users_code": lambda: _trainer.users_code(self._call),
+        }
+
+    def outcome(self) -> dict[str, Any]:
+        """The further fields of a batch that has its advantages."""
+        trainer, result = _trainer.of(self._call), self._call.result.batch
+        mask = result["response_mask"]
+        return {
+            "advantages": self.advantages,
+            "any_advantage": lambda: _advantages.any_counts(result["advantages"], mask),
+            "no_loss_tokens": lambda: not mask.any(),
+            "stop_reasons": self._stop_reasons,
+            "extra_scores": self._extra_scores,
+            "dataset_size": lambda: len(trainer.train_dataset) if hasattr(trainer, "train_dataset") else None,
+            "shuffled": lambda: bool(_trainer.setting(trainer, "config.data.shuffle")),
         }
 
     def advantages(self) -> Sequence[float] | None:
@@ -143,9 +160,33 @@ class ScoredBatch:
             return batch["attention_mask"][:, -batch["responses"].shape[-1] :]
         return batch["response_mask"]
 
+    def _queued(self, name: str) -> list[Any] | None:
+        """V1 leaves out the rows of a session but the last, and then the queue's do not match."""
+        cells = _queue.cells(self._call.outer["batch"], name) if self._call.outer else None
+        return self._real(cells) if cells and len(cells) == len(self._uids) else None
+
+    def _stop_reasons(self) -> list[str] | None:
+        limit = _trainer.setting(_trainer.of(self._call), "config.data.max_response_length")
+        ids = self._ids() if limit else None
+        return None if ids is None else ["length" if len(row) >= limit else "stop" for row in ids]
+
+    def _extra_scores(self) -> dict[str, list[float]]:
+        columns, keys = self._data.non_tensor_batch, self._data.meta_info.get("reward_extra_keys")
+        if keys is None:
+            infos = [(row or {}).get("reward_extra_info") or {} for row in self._queued("extra_fields") or ()]
+            extras = {key: [info.get(key) for info in infos] for key in {key for info in infos for key in info}}
+        else:
+            extras = {key: self._real(columns[key].tolist()) for key in keys if key in columns}
+        # Alone, it is the reward under another name.
+        return {
+            key: [math.nan if each is None else float(each) for each in values]
+            for key, values in sorted(extras.items())
+            if len(extras) > 1 and key != "score" and all(each is None or isinstance(each, Real) for each in values)
+        }
+
     def _ids(self) -> list[list[int]] | None:
         if "responses" not in self._data.batch:
-            return None
+            return self._queued("responses")
         rows = zip(self._data.batch["responses"], self._response_tokens().bool(), strict=True)
         return self._real([ids[tokens].tolist() for ids, tokens in rows])
 

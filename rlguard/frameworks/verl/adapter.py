@@ -15,6 +15,7 @@ from rlguard.runtime.targets import Target
 @guard(
     "verl.trainer.ppo.ray_trainer:compute_advantage",
     emits=[Rollouts, EarlyRollouts],
+    supplies=["extra_scores"],
     reads=["data", "adv_estimator"],
     run_of=_trainer.of,
 )
@@ -33,7 +34,7 @@ def advantages(call: Call) -> Steps:
         yield Emit(EarlyRollouts(**fields, other_signal=teacher, advantages=batch.advantages), remedies)
     # A KL term in the reward may be a way to learn from the reference model.
     other_signal = teacher or fields["kl_in_reward"]
-    yield Emit(Rollouts(**fields, other_signal=other_signal, advantages=batch.advantages), remedies)
+    yield Emit(Rollouts(**fields, **batch.outcome(), other_signal=other_signal), remedies)
 
 
 @advantages.also(Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_advantage", "0.9"), reads=["batch"])

@@ -10,7 +10,7 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Emit, Steps, guard, instance
 from rlguard.runtime.targets import Target
 
-_REPORTS: dict[str, Any] = {"rules": [batch_stride.RULE], "emits": [Setup]}
+_REPORTS: dict[str, Any] = {"rules": [batch_stride.RULE], "emits": [Setup], "supplies": ["splits"]}
 
 
 @guard(

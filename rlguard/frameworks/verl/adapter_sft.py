@@ -12,7 +12,9 @@ from rlguard.runtime.targets import Target
 _BATCH, _MICRO, _RANKS = "data.train_batch_size", "data.micro_batch_size_per_gpu", "the data-parallel size"
 
 
-@guard("verl.utils.tracking:Tracking.__init__", emits=[Setup], run_of=_callers.nearest_self)
+@guard(
+    "verl.utils.tracking:Tracking.__init__", emits=[Setup], supplies=["steps", "splits"], run_of=_callers.nearest_self
+)
 def training_begins(call: Call) -> Steps:
     """Each of these trainers starts by making a logger, on one rank."""
     trainer: Any = _callers.nearest_self(call)

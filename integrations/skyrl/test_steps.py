@@ -1,0 +1,83 @@
+"""Whether the model learns."""
+
+import itertools
+
+import pytest
+import torch
+
+from integrations import proof
+from integrations.proof import needs, prove, untouched
+from integrations.skyrl import rig
+from integrations.skyrl.workers import Worker, training
+
+WITH_DISPATCH = needs(rig.VERSION >= (0, 2), "update loop that the stand-in for the workers fits")
+RULE = "non-finite-step"
+
+
+@WITH_DISPATCH
+def test_a_healthy_run():
+    assert untouched(training(6))
+    assert "0 of 3 steps skipped; weights moved (the policy, last checked after 3" in proof.summary(training(6))
+
+
+@WITH_DISPATCH
+def test_each_skipped_mini_batch_is_counted():
+    action = training(6, settings={"policy_mini_batch_size": 1}, bad=[3, 4, 6])
+    shown = prove(action, RULE, "warn", "step 2", "the trainer has skipped")
+    assert shown.finding.count == 3 and shown.messages == [RULE]
+
+
+@WITH_DISPATCH
+def test_five_in_a_row_stop_the_run():
+    prove(training(14, bad=range(2, 9)), RULE, "raise", "5 steps in a row", "step 6")
+
+
+def steps(count, folder=None, **options):
+    def action():
+        worker = Worker(rig.config().trainer, **options)
+        for _ in range(count):
+            worker.backward()
+            worker.step()
+        if folder:
+            worker.save(folder)
+        return worker.model.state_dict()
+
+    return action
+
+
+def test_without_clipping_a_ruined_model_is_not_saved(tmp_path):
+    error = proof.guarded(steps(1, tmp_path, bad=[1], clips=False)).result.error
+    assert error.rule == RULE and "a save is due" in str(error) and not list(tmp_path.iterdir())
+    saved = steps(1, tmp_path, bad=[1], clips=False)()
+    assert list(tmp_path.glob("model*.pt")) and saved["model.norm.weight"].isnan().all()
+
+
+def test_weights_that_do_not_move_or_hardly():
+    prove(steps(11, rate=0.0), "frozen-weights", "warn", "the policy", "learning rate is 0")
+    prove(steps(6, rate=1e-6, dtype=torch.bfloat16), "lost-update", "warn", "bfloat16")
+    untouched(steps(11, rate=1e-6))
+
+
+def scrambling():
+    batches = itertools.count()
+
+    def edit(output):
+        if next(batches):
+            output["rollout_logprobs"] = [[-9.0] * len(row) for row in output["response_ids"]]
+
+    return edit
+
+
+@WITH_DISPATCH
+@pytest.mark.parametrize("settings", [{}, {"algorithm__policy_loss_type": "regular"}], ids=["default loss", "regular"])
+def test_a_scrambled_engine_is_named_at_step_2(settings):
+    action = training(22, settings=settings, edit=scrambling, score=lambda *_: 0.0)
+    shown = prove(action, "policy-mismatch", "warn", "step 2", "differ by 8")
+    assert shown.messages == ["policy-mismatch"] and "no-signal" in [each.rule for each in shown.findings]
+
+
+def test_rewards_that_vary_while_the_generator_masks_every_token():
+    def edit(output):
+        output["loss_masks"] = [[0] * len(row) for row in output["loss_masks"]]
+
+    prove(rig.training(rows=20, edit=edit), "no-signal", "warn", "masked", "loss_masks")

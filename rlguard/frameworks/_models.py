@@ -1,0 +1,41 @@
+"""The fields of a Setup that describe the models."""
+
+from typing import Any
+
+from rlguard.frameworks import _weights
+
+
+def fields(model: Any, optimizer: Any, reference: Any = None) -> dict[str, Any]:
+    trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    return {
+        "model": model,
+        "reference_model": reference,
+        "optimizer": lambda: _settings(optimizer),
+        # FSDP and prompt tuning may keep a trained tensor where the model does not list it.
+        "trainable": len(trainable) or len(_weights.held_by(optimizer)),
+        "has_adapter": lambda: has_adapter(model),
+        "shared_with_reference": lambda: _shared(trainable, reference),
+    }
+
+
+def has_adapter(model: Any) -> bool:
+    return any(vars(each).get("peft_config") for each in model.modules())
+
+
+def _settings(optimizer: Any) -> dict[str, Any] | None:
+    basic = _weights.basic(optimizer)
+    groups = getattr(basic, "param_groups", None)
+    if not groups:
+        return None
+    return {"name": type(basic).__name__} | {key: value for key, value in groups[0].items() if key != "params"}
+
+
+def _shared(trainable: dict[str, Any], reference: Any) -> list[str]:
+    held = {_place(each) for each in reference.parameters()} if hasattr(reference, "parameters") else set()
+    return [name for name, each in trainable.items() if _place(each) in held] if held else []
+
+
+def _place(parameter: Any) -> object:
+    """Two parameters may be made on one tensor."""
+    parts = _weights.readable([parameter])
+    return (parts[0].device, parts[0].data_ptr()) if parts else id(parameter)

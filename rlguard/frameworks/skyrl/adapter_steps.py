@@ -1,0 +1,75 @@
+"""The Setup and the Steps of SkyRL's RL trainers, in the trainer's process. Every backend reports its norm there."""
+
+import math
+from typing import Any
+
+from rlguard.events import Setup, Step
+from rlguard.frameworks import _gap
+from rlguard.frameworks.skyrl._layout import backend, both
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Emit, Steps, guard, instance
+
+_GAP = "minibatch_rollout_logprobs_abs_diff_mean"
+
+
+@guard(
+    *both("trainer:RayPPOTrainer.train_critic_and_policy"),
+    emits=[Setup, Step],
+    supplies=["gradient_norm", "absolute_gap"],
+    reads=["data"],
+    run_of=instance,
+)
+def training(call: Call) -> Steps:
+    trainer, data = call.instance, call["data"]
+    if not call.memory(trainer):
+        call.memory(trainer)["has begun"] = True
+        yield Emit(_setup(trainer))
+    engine, policy = data.get("rollout_logprobs"), data.get("action_log_probs")
+    if engine is not None and policy is not None:
+        call.notes["has the gap"] = True
+        yield _gap_event(trainer, _gap.between(engine, policy, data["loss_mask"]))
+    yield RUN
+
+
+@training.also(
+    *backend("workers.worker_utils:reduce_metrics"),
+    emits=[Step],
+    supplies=["gradient_norm", "absolute_gap"],
+    reads=["metrics"],
+    inner=True,
+)
+def mini_batches(call: Call) -> Steps:
+    """The logged mean would hide how many of them failed."""
+    assert call.outer
+    trainer, metrics = call.outer.instance, call["metrics"]
+    role = next(
+        (each.f_locals.get("model") for each in call.callers() if each.f_code.co_name == "_execute_training_step"), None
+    )
+    if role not in ("policy", "critic"):
+        return
+    # Later mini-batches have drifted from the engine by this batch's own updates.
+    if role == "policy" and metrics.get(_GAP) and "has the gap" not in call.outer.notes:
+        yield _gap_event(trainer, {"absolute_gap": float(metrics[_GAP][0])})
+    skips = trainer.cfg.trainer.strategy.startswith("fsdp") or None
+    for norm in map(float, metrics.get("grad_norm", ())):
+        yield Emit(
+            Step(step=trainer.global_step, role=role, gradient_norm=norm, skipped=skips and not math.isfinite(norm))
+        )
+
+
+def _gap_event(trainer: Any, gap: dict[str, Any]) -> Emit:
+    sampling = trainer.cfg.generator.sampling_params
+    plain = _gap.is_plain(sampling) and not getattr(sampling, "additional_kwargs", None)
+    lagging = any("Async" in cls.__name__ for cls in type(trainer).__mro__)
+    return Emit(Step(step=trainer.global_step, **gap, plain_sampling=plain, lagging=lagging))
+
+
+def _setup(trainer: Any) -> Setup:
+    settings, samples = trainer.cfg.trainer, trainer.cfg.generator.n_samples_per_prompt
+    return Setup(
+        tokenizer=trainer.tokenizer,
+        dataset_size=lambda: len(trainer.train_dataset),
+        samples_per_row=samples,
+        batch_size=settings.policy_mini_batch_size * samples,
+        micro_batch_size=settings.micro_train_batch_size_per_gpu,
+    )

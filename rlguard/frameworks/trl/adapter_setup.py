@@ -1,0 +1,76 @@
+"""The Setup of every trainer of TRL's."""
+
+from typing import Any
+
+from rlguard.events import Head, Setup
+from rlguard.frameworks import _callers, _heads, _models
+from rlguard.frameworks.trl import _origin
+from rlguard.frameworks.trl._targets import in_transformers
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import NOT_OURS, RUN, Emit, Steps, guard
+
+_NAMES = {
+    "no_reference": "give no ref_model: TRL then switches the adapter off for the reference",
+    "train_head": 'set task_type="SEQ_CLS" in the LoraConfig',
+}
+
+
+@guard(
+    in_transformers("trainer_callback:CallbackHandler.on_train_begin"),
+    emits=[Setup],
+    supplies=["trainable", "shared_with_reference", "reward_heads"],
+    run_of=_callers.nearest_self,
+)
+def training_begins(call: Call) -> Steps:
+    trainer: Any = _callers.nearest_self(call)
+    if not _origin.is_trl(trainer):
+        yield NOT_OURS
+    yield RUN  # a callback may unfreeze something
+    args, ranks = trainer.args, trainer.accelerator.num_processes
+    # Log-probs that are worked out beforehand need no copy of the model.
+    unused = any(getattr(args, name, False) for name in ("precompute_ref_log_probs", "reference_free"))
+    yield Emit(
+        Setup(
+            **_models.fields(trainer.model, trainer.optimizer, None if unused else getattr(trainer, "ref_model", None)),
+            reward_models=_reward_models(trainer),
+            reward_heads=lambda: _reward_heads(call, trainer),
+            tokenizer=trainer.processing_class,
+            dataset_size=lambda: _origin.rows_in(trainer.train_dataset),
+            samples_per_row=getattr(trainer, "num_generations", 1),
+            batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks,
+            micro_batch_size=args.per_device_train_batch_size,
+            data_parallel_size=ranks,
+            names=_NAMES,
+            users_code=lambda: (
+                _origin.own_callback(trainer, "on_epoch_begin", "on_step_begin", "on_step_end")
+                or _origin.users_code(trainer, "training_step")
+            ),
+        )
+    )
+
+
+@training_begins.also(*_heads.loaders("trl"), reads=["model"])
+def model_is_loaded(call: Call) -> Steps:
+    yield RUN
+    _heads.note_loading(call)
+
+
+def _reward_models(trainer: Any) -> list[Any]:
+    from torch.nn import Module
+
+    scorers = [*getattr(trainer, "reward_funcs", ()), getattr(trainer, "reward_model", None)]
+    return [each for each in scorers if isinstance(each, Module)]
+
+
+def _reward_heads(call: Call, trainer: Any) -> list[Head]:
+    """With a loss or a scoring method of the user's, several outputs may have a meaning."""
+    scorers = _reward_models(trainer) if _origin.is_stock(trainer, "_calculate_rewards") else []
+    heads = [_heads.describe(call, each, in_training=False) for each in scorers if _is_used_as_it_is(each)]
+    if "reward-trainer" in _origin.kinds(type(trainer)) and not _origin.users_code(trainer, *_origin.LOSS):
+        heads.append(_heads.describe(call, trainer.model, in_training=True))
+    return [head for head in heads if head]
+
+
+def _is_used_as_it_is(model: Any) -> bool:
+    """A module of the user's around a classifier may pick its outputs."""
+    return type(model).__module__.startswith(("transformers", "peft", "deepspeed", "torch"))

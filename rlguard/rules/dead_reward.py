@@ -1,0 +1,122 @@
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rlguard.events import Hidden, Rollouts
+from rlguard.rules.base import Fault, Rule, Symptom, quoted
+
+PATIENCE = 10
+MOST_PROMPTS = 5000
+"""A shuffled sample of this size misses a task that has 0.2% of the rows once in 20,000 runs."""
+RESPONSES = 32
+"""For what is seen where the scores are made, which knows of no steps."""
+
+RULE = Rule(
+    "dead-reward",
+    "warn",
+    "rewards",
+    summary="One of several rewards never scores",
+    problem="A reward function or an extra key is always None, or always the same because it cannot see what it looks "
+    "for: a special token that decoding removes, or a tag that the prompt has already opened. Or it sets a signal "
+    "handler in a thread, and takes the error for a wrong answer.",
+    harm="The other rewards move, so the run looks alive, while the model is never taught that part.",
+    response=f"Warns if there is no score in {PATIENCE} batches and a whole pass over the dataset, or over "
+    f"{MOST_PROMPTS:,} shuffled prompts. A reward that is only constant may be mastered, so it is only noted in the "
+    "summary, unless one of those causes was seen.",
+    advice="Call the function on a few real responses, as the trainer decodes them.",
+    reports=("https://github.com/huggingface/trl/issues/6966", "https://github.com/verl-project/verl/issues/3407"),
+)
+
+
+@dataclass
+class History:
+    batches: int = 0
+    prompts: int = 0
+    values: dict[str, set[float]] = field(default_factory=dict)
+    """The first two scores of each."""
+    settled: set[str] = field(default_factory=set)
+    done: bool = False
+
+
+@RULE.on(Rollouts, remembers=History, needs="extra_scores", first=True)
+def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
+    if history.done:
+        return
+    history.batches += 1
+    history.prompts += len(set(rollouts.groups))
+    functions = rollouts.rewards_by_function or {}
+    parts: Mapping[str, Sequence[float]] = {**functions, **(rollouts.extra_scores or {})}
+    for name in parts if len(parts) > 1 or not functions else ():
+        if name in history.settled:
+            continue
+        values = history.values.setdefault(name, set())
+        values.update(each for each in parts[name] if len(values) < 2 and not math.isnan(each))
+        label = f"the {'reward function' if name in functions else 'extra key'} {quoted([name])}"
+        if len(values) > 1:
+            history.settled.add(name)
+        elif history.batches >= PATIENCE and (values or _has_seen_enough(rollouts, history.prompts)):
+            history.settled.add(name)
+            if values:
+                yield _constant(label, min(values), history.batches, rollouts.hidden.get(name))
+            else:
+                yield _mute(label, history)
+    history.done = history.batches >= PATIENCE and history.settled >= history.values.keys()
+
+
+def blind(label: str, hidden: Hidden) -> tuple[str, str]:
+    """The cause and the fix."""
+    text = quoted([hidden.text])
+    if hidden.by == "prompt":
+        cause = f"{label} wants a response to start with {text}, and the prompt has already opened it"
+        return cause, f"put {text} in front of each response before it is scored"
+    cause = f"{label} looks for {text}, a special token that the responses hold and decoding removes"
+    return cause, f"make {text} an ordinary token, or score the ids"
+
+
+def stripped(token: str, holding: int, responses: int) -> Fault:
+    cause, fix = blind("its code", Hidden(token, "decoding"))
+    what = f"the reward function does not get a token that {holding} of {responses} responses have"
+    return Fault(RULE, what=what, cause=cause, fix=fix, variant=token, explains=[Symptom.FLAT_REWARDS])
+
+
+def alarm_in_thread(key: str, responses: int) -> Fault:
+    return Fault(
+        RULE,
+        what=f"{quoted([key])} was 0 for each of the first {responses} responses",
+        cause="the reward function tries to set a signal handler, which fails in the thread that it is called in",
+        fix="switch off its time limit, or score in a subprocess",
+        explains=[Symptom.FLAT_REWARDS],
+    )
+
+
+def _has_seen_enough(rollouts: Rollouts, prompts: int) -> bool:
+    """A function may be meant for another task's rows, which have yet to come."""
+    size = rollouts.dataset_size
+    return (size is not None and prompts >= size) or (rollouts.shuffled and prompts >= MOST_PROMPTS)
+
+
+def _mute(label: str, history: History) -> Fault:
+    return Fault(
+        RULE,
+        what=f"{label} has not given one score",
+        cause=f"it was None or NaN for the responses to all {history.prompts} prompts",
+        fix="check which rows it takes for its own, and what it returns after an error",
+        variant=label,
+        on_every_rank=True,
+    )
+
+
+def _constant(label: str, value: float, batches: int, hidden: Hidden | None) -> Fault:
+    cause, fix = "it may be mastered, never apply, or be broken", "if it should vary, try it on real responses"
+    if hidden := hidden if value == 0 else None:
+        cause, fix = blind("it", hidden)
+    return Fault(
+        RULE,
+        what=f"{label} was {value:g} throughout the first {batches} batches",
+        cause=cause,
+        fix=fix,
+        variant=label,
+        routine=not hidden,
+        on_every_rank=True,
+        explains=[Symptom.FLAT_REWARDS],
+    )

@@ -1,0 +1,91 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlguard.events import Step
+from rlguard.rules.base import Fault, Rule, Symptom, Verified, counted
+
+BROKEN_MEAN, BROKEN_ABSOLUTE = 0.5, 1.0
+STALE_MEAN, STALE_ABSOLUTE = 0.05, 0.3
+"""For small differences, a KL of 0.05 is a mean absolute gap of about 0.25."""
+GROWTH = 10
+PATIENCE = 5
+IN_STEP = 2
+"""For this many batches, an engine that may lag cannot be more than one update behind."""
+
+RULE = Rule(
+    "policy-mismatch",
+    "warn",
+    "generation",
+    summary="The inference engine does not hold the trainer's weights",
+    problem="The weight sync scrambles the weights, leaves dummy ones, or never delivers an adapter.",
+    harm="The model is trained on another model's responses. They are noise and score 0, or they never improve.",
+    response="Compares both sides' log-probs of the sampled tokens. Warns at once if the engine's are higher by "
+    f"{BROKEN_MEAN} on average, or differ by {BROKEN_ABSOLUTE:g}. Warns of stale weights if the mean stays above "
+    f"{STALE_MEAN} and {GROWTH} times its first value for {PATIENCE} batches. With top-k, top-p or a far temperature, "
+    f"only a jump from one batch to the next counts. An async trainer is judged on its first {IN_STEP} batches.",
+    advice="Check the weight sync, the engine's load format and quantisation, and that an adapter reaches the engine.",
+    reports=("https://github.com/verl-project/verl/issues/7904", "https://github.com/verl-project/verl/issues/7495"),
+)
+
+
+@dataclass
+class History:
+    batches: int = 0
+    first: float = 0.0
+    usual: tuple[float, float] | None = None
+    """The mean and the absolute gap of the last batch that was sound."""
+    stale: int = 0
+    failed: bool = False
+
+
+@RULE.on(Step, remembers=History, needs="absolute_gap")
+def check(step: Step, history: History) -> Iterator[Fault | Verified]:
+    if step.absolute_gap is None or not math.isfinite(step.absolute_gap):
+        return
+    history.batches += 1
+    if step.lagging and history.batches > IN_STEP:
+        return
+    if fault := _broken(step, step.absolute_gap, history) or _stale(step, step.absolute_gap, history):
+        if not history.failed:
+            yield Verified("")
+        history.failed = True
+        yield fault
+    elif step.plain_sampling and not history.failed and history.batches.bit_count() == 1:
+        yield Verified("the engine matched the trainer", f"in the first {counted(history.batches, 'check')}")
+
+
+def _broken(step: Step, absolute: float, history: History) -> Fault | None:
+    mean = step.log_prob_gap or 0.0
+    usual = (0.0, 0.0) if step.plain_sampling else history.usual or (mean, absolute)
+    if mean - usual[0] <= BROKEN_MEAN and absolute - usual[1] <= BROKEN_ABSOLUTE:
+        history.usual = mean, absolute
+        return None
+    before = "from the first batch on" if history.usual is None else f"up from {history.usual[1]:.2g}"
+    return Fault(
+        RULE,
+        what="the inference engine and the trainer disagree about the sampled tokens",
+        cause=f"their log-probs differ by {absolute:.2g} on average, {before}, so they do not run the same model",
+        fix="check the weight sync, and the engine's load format and quantisation",
+        details={"absolute_gap": absolute},
+        on_every_rank=True,
+        explains=[Symptom.FLAT_REWARDS, Symptom.NO_GRADIENT],
+    )
+
+
+def _stale(step: Step, absolute: float, history: History) -> Fault | None:
+    gap, least = (absolute, STALE_ABSOLUTE) if step.log_prob_gap is None else (step.log_prob_gap, STALE_MEAN)
+    if history.batches == 1:
+        history.first = abs(gap)
+    history.stale = history.stale + 1 if gap > max(least, GROWTH * history.first) else 0
+    if history.stale < PATIENCE or not step.plain_sampling:
+        return None
+    return Fault(
+        RULE,
+        what="the inference engine is drifting away from the trainer",
+        cause=f"the gap between their log-probs has grown from {history.first:.2g} to {gap:.2g}, as it does when "
+        "updates do not reach the engine",
+        fix="check the weight sync, and that an adapter is sent or merged",
+        details={"absolute_gap": absolute},
+        on_every_rank=True,
+    )
