@@ -4,7 +4,6 @@ import dataclasses
 from unittest import mock
 
 from integrations import proof
-from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.rules import catalogue
 from rlguard.runtime import registry
 from rlguard.runtime.guard import ATTEMPT, NOT_OURS, RUN
@@ -65,13 +64,21 @@ def break_each_hook(package, actions, errors):
     return {hook.name for hook in attached - done}
 
 
-def break_each_check(action, errors, events=(Rollouts, EarlyRollouts)):
-    """`events` are those that the action gives."""
+def break_each_check(action, errors):
+    """Those that the action reaches. Returns their rules."""
+    reached = {}
+
+    def spy_on(check):
+        return dataclasses.replace(check, find=lambda *_: reached.setdefault(check, ()))
+
+    with mock.patch.object(catalogue, "CHECKS", [spy_on(each) for each in catalogue.CHECKS]):
+        proof.guarded(action)
     bare = action()
-    for check in [each for each in catalogue.CHECKS if each.event in events]:
+    for check in reached:
         checks = [dataclasses.replace(each, find=_raise_bug) if each is check else each for each in catalogue.CHECKS]
         with mock.patch.object(catalogue, "CHECKS", checks):
             _assert_contained(action, bare, errors, check.rule.name)
+    return {check.rule.name for check in reached}
 
 
 def _assert_contained(action, bare, errors, label):

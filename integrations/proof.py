@@ -207,8 +207,8 @@ def untouched(action, *, allow=(), quiet=False, modes=("fix",)):
     return bare
 
 
-def untouched_in_every_mode(action, *, allow=()):
-    return untouched(action, allow=allow, modes=("warn", "fix"))
+def untouched_in_every_mode(action, **options):
+    return untouched(action, **options, modes=("warn", "fix"))
 
 
 def summary(action, mode=None):

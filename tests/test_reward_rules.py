@@ -7,19 +7,18 @@ import pytest
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.rules import no_signal, non_finite_reward, tied_group
 from rlguard.rules.repairs import Remedy
-from rlguard.rules.streak import Streak
 
 NAN, INF = math.nan, math.inf
 
 
 def faults(rule, *batches):
     """Each batch is a step: the event's fields, with two rows in a group."""
-    streak, found = Streak(), []
+    memory, found = [rule.check.remembers()] if rule.check.remembers else [], []
     for step, fields in enumerate(batches):
         groups = [row // 2 for row in range(len(fields["rewards"]))]
         kind = EarlyRollouts if rule is non_finite_reward else Rollouts
         event = kind(**{"step": step, "groups": groups, "baseline": "group"} | fields)
-        found += rule.check.find(event, *[streak] * bool(rule.check.remembers))
+        found += rule.check.find(event, *memory)
     return found
 
 

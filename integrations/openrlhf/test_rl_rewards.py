@@ -98,7 +98,7 @@ def test_an_infinity_that_reinforce_clips_is_left_alone():
 @needs(VERSION >= (0, 9), "penalty for a response that is cut off")
 def test_a_nan_that_a_penalty_replaces_is_left_alone():
     flags = {"rollout__max_new_tokens": 1, "reward__stop_properly_penalty_coef": -0.5}
-    assert untouched(one_step("NaN", **flags)).is_finite
+    assert untouched(one_step("NaN", **flags), allow=["frozen-weights"]).is_finite  # all get the same penalty
 
 
 def test_five_steps_with_no_usable_reward_stop_the_run():

@@ -1,14 +1,14 @@
 """A bug in any guard or rule costs one warning, and never the run."""
 
 from integrations import containment
-from integrations.skyrl import rig
+from integrations.skyrl import rig, test_steps, workers
 from integrations.skyrl.rig import training
 
 # They need GPU workers, or the entry point's Ray cluster.
 OUT_OF_REACH = {"skyrl.coverage.supervised_trainer", "skyrl.datasets.entry_point"}
 
 
-def test_each_hook_in_turn(contained_errors_fail_the_test):
+def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
     actions = [
         training({"algorithm__dynamic_sampling__type": "filter", "eval_interval": 1}, rows=2, evals=(2,)),
         training(
@@ -20,9 +20,12 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
             rows=2,
         ),
         training({"generator__batched": True}, rows=2),
+        test_steps.steps(1, tmp_path),
+        *[workers.training(2)] * (rig.VERSION >= (0, 2)),
     ]
-    assert containment.break_each_hook(rig.PACKAGE, actions, contained_errors_fail_the_test) <= OUT_OF_REACH
+    unreached = containment.break_each_hook(rig.PACKAGE, actions, contained_errors_fail_the_test) - OUT_OF_REACH
+    assert all("adapter_steps" in name and rig.VERSION < (0, 2) for name in unreached), unreached
 
 
 def test_each_check_in_turn(contained_errors_fail_the_test):
-    containment.break_each_check(training(rows=2), contained_errors_fail_the_test)
+    assert "no-signal" in containment.break_each_check(training(rows=2), contained_errors_fail_the_test)

@@ -36,4 +36,5 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
 
 
 def test_each_check_in_turn(contained_errors_fail_the_test):
-    containment.break_each_check(training("GRPO", PROMPTS, **SCORED), contained_errors_fail_the_test)
+    rules = containment.break_each_check(training("GRPO", PROMPTS, **SCORED), contained_errors_fail_the_test)
+    assert {"no-signal", "non-finite-step", "frozen-weights", "lost-update", "shared-reference"} <= rules

@@ -98,7 +98,9 @@ def test_a_copy_that_the_guards_do_not_fit_is_named(copy_of, tmp_path, capsys):
 def test_a_trl_trainer_without_guards_is_named(tmp_path, capsys):
     if VERSION >= (1, 20):
         name, rows = "Distillation", [{"prompt": proof.chat("Hi")}] * 4
-        options = {"given": {"teacher_model": proof.model_folder()}, "max_completion_length": 2}
+        teacher = rig.load()
+        teacher.model.norm.weight.data *= 2
+        options = {"given": {"teacher_model": teacher}, "max_completion_length": 2}
     else:
         name, rows, options = "PRM", [{"prompt": "Which way?", "completions": [" left"], "labels": [False]}] * 2, {}
     report = report_of(rig.training(name, rows, **options), tmp_path, capsys)

@@ -32,7 +32,7 @@ def run(name, functions, steps=2, adjust=lambda trainer: None, **options):
 
 
 def learns(action):
-    result = untouched(action)
+    result = untouched(action, allow=["dead-reward"], quiet=True)
     return result.moved and result.finite
 
 

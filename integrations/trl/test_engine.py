@@ -71,4 +71,4 @@ def test_a_scrambled_sync_is_named_at_step_2_and_not_put_down_to_the_rewards():
 
 
 def test_an_engine_that_never_gets_the_updates():
-    prove(with_engine(lambda *_: None, steps=12, learning_rate=2e-4), "policy-mismatch", "warn", "drifting")
+    prove(with_engine(lambda *_: None, steps=10, learning_rate=2e-3), "policy-mismatch", "warn", "weight sync")

@@ -104,7 +104,7 @@ def test_seven_equal_rewards():
     action = scored("GRPO", [100.1] * 7, group=7)
     assert prove(action, "tied-group", "warn", "7 responses", "0.07").bare.moved
     assert not prove(action, "tied-group", "fix", rules="tied-group=fix").result.moved
-    assert not untouched(scored("GRPO", [1.0] * 7, group=7)).moved
+    assert not untouched(scored("GRPO", [1.0] * 7, group=7), allow=["frozen-weights"]).moved
 
 
 @needs(VERSION >= (0, 27), "multi_objective_aggregation")
@@ -123,7 +123,7 @@ def steps(name, count, reward, **settings):
 @pytest.mark.parametrize("name", [*GROUP_TRAINERS, *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS])
 def test_constant_rewards(name):
     assert prove(steps(name, 11, constant), "no-signal", "warn", "10 steps", "same reward").finding.count == 2
-    untouched(steps(name, 9, constant))
+    untouched(steps(name, 9, constant), allow=["frozen-weights"])
 
 
 def test_one_step_with_a_signal_ends_the_streak():

@@ -180,7 +180,7 @@ def test_an_optimizer_that_makes_up_for_the_rounding():
 
     def action():
         trainer = rig.build("SFT", TEXTS, model=bfloat16, max_steps=12)
-        trainer.optimizer = WithMasters(trainer.model.parameters())
+        trainer.optimizer = WithMasters(trainer.model.model.layers.parameters())
         return rig.finish(trainer)
 
     assert untouched(action).moved

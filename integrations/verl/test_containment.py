@@ -15,6 +15,7 @@ from integrations.verl import (
     rig,
     test_datasets,
     test_failed_rewards,
+    test_learning,
     test_long_prompts,
     test_rewards,
     test_sft,
@@ -26,6 +27,11 @@ OUT_OF_REACH = {
     # They need Ray or a training worker. test_main_ppo.py breaks them in the whole command.
     "verl.adapter.queued_batch",
     "verl.adapter_sft.first_batches",
+    "verl.adapter_steps.engine_batch",
+    "verl.adapter_steps.older_update",
+    "verl.adapter_steps.optimizer_step",
+    "verl.adapter_steps.saving",
+    "verl.adapter_steps.schedule",
     "verl.failed_samples.each_poll",
     "verl.failed_samples.in_worker",
     "verl.failed_samples.sample",
@@ -34,6 +40,8 @@ OUT_OF_REACH = {
     # Only a supervised trainer's or a resuming trainer's calls count.
     "verl.adapter_sft.training_begins",
     "verl.resuming.loader_state",
+    # Only a failed call runs it.
+    "verl.blind_rewards.handler",
     # It starts 64 processes a call.
     "verl.failed_rewards.all_scores",
     "verl.failed_rewards.one_score",
@@ -78,10 +86,12 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
     ]
     if test_failed_rewards.HAS_RATE_LIMITS:
         actions += [test_failed_rewards.with_limits(1.0)]
+    actions += [test_learning.with_engines(lambda: [(test_learning.TABLE,) * 2])]
+    actions += [test_learning.older_actor(1)] * (VERSION[:2] == (0, 5))
     if VERSION >= (0, 9):
         actions += [test_long_prompts.in_agent_loop(rl_dataset.RLHFDataset, proof.chat("Door?"))]
     assert containment.break_each_hook("verl", actions, contained_errors_fail_the_test) <= OUT_OF_REACH
 
 
 def test_each_check_in_turn(contained_errors_fail_the_test):
-    containment.break_each_check(step, contained_errors_fail_the_test)
+    assert {"no-signal", "dead-reward"} <= containment.break_each_check(step, contained_errors_fail_the_test)

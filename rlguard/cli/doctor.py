@@ -49,13 +49,15 @@ def _framework(package: str) -> dict[str, Any]:
     spec = importlib.util.find_spec(package)
     # A mere folder of that name, such as a clone's top level, imports as a namespace package.
     installed = spec is not None and (spec.origin is not None or releases.version(package) is not None)
-    found = [_guard(binding) for binding in registry.bindings_of(package)] if installed else []
-    states = {guard["state"] for guard in found}
+    bindings = registry.bindings_of(package) if installed else []
+    found = [_guard(binding) for binding in bindings]
+    # A target in another package attaches even if this one does not import.
+    attached = any(binding.state == "active" and not binding.target.framework for binding in bindings)
     return {
         "name": package,
         "installed": installed,
         "version": releases.version(package) if installed else None,
-        "ok": not installed or ("active" in states and "failed" not in states),
+        "ok": not installed or (attached and all(guard["state"] != "failed" for guard in found)),
         "guards": found,
     }
 

@@ -16,7 +16,7 @@ IN_STEP = 2
 RULE = Rule(
     "policy-mismatch",
     "warn",
-    "generation",
+    "steps",
     summary="The inference engine does not hold the trainer's weights",
     problem="The weight sync scrambles the weights, leaves dummy ones, or never delivers an adapter.",
     harm="The model is trained on another model's responses. They are noise and score 0, or they never improve.",

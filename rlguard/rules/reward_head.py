@@ -6,7 +6,7 @@ from rlguard.rules.base import Fault, Rule, quoted
 RULE = Rule(
     "reward-head",
     "warn",
-    "rewards",
+    "steps",
     summary="A reward model's head is random, frozen or of the wrong size",
     problem="The checkpoint has no head under the expected name, so a random one is made. Or LoRA freezes a new head, "
     "or a classifier was loaded without num_labels=1.",

@@ -3,7 +3,7 @@
 import dataclasses
 
 from rlguard.events import Setup
-from rlguard.frameworks import _callers, _heads, _models
+from rlguard.frameworks import _heads, _models
 from rlguard.frameworks.openrlhf._flags import flag
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Emit, Steps, guard
@@ -22,8 +22,7 @@ def reward_model(call: Call) -> Steps:
     model, fresh = call.result, bool(call["init_value_head"])
     if not (head := _heads.describe(call, model, in_training=fresh, just_loaded=True)):
         return
-    caller = _callers.nearest(call)
-    stock = caller is not None and caller.f_globals.get("__package__", "").startswith("openrlhf")
+    stock = any((each.f_globals.get("__package__") or "").startswith("openrlhf") for each in call.callers())
     # A script of the user's may go on to train or to load a head that the checkpoint lacks.
     new = fresh or (head.new and (stock or bool(head.unused)))
     names = {"head_name": flag("ds.value_head_prefix"), "train_head": f"drop {flag('ds.lora.rank')}"}

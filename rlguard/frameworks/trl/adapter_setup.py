@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlguard.events import Head, Setup
-from rlguard.frameworks import _callers, _heads, _models
+from rlguard.frameworks import _heads, _models
 from rlguard.frameworks.trl import _origin
 from rlguard.frameworks.trl._targets import in_transformers
 from rlguard.runtime.call import Call
@@ -15,14 +15,19 @@ _NAMES = {
 }
 
 
+def _trainer(call: Call) -> Any:
+    owners = (frame.f_locals.get("self") for frame in call.callers())
+    return next((each for each in owners if getattr(each, "__dict__", {}).get("callback_handler") is call.instance), None)
+
+
 @guard(
     in_transformers("trainer_callback:CallbackHandler.on_train_begin"),
     emits=[Setup],
     supplies=["trainable", "shared_with_reference", "reward_heads"],
-    run_of=_callers.nearest_self,
+    run_of=_trainer,
 )
 def training_begins(call: Call) -> Steps:
-    trainer: Any = _callers.nearest_self(call)
+    trainer = _trainer(call)
     if not _origin.is_trl(trainer):
         yield NOT_OURS
     yield RUN  # a callback may unfreeze something
