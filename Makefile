@@ -2,7 +2,7 @@ PYTHON ?= python3
 JOBS ?= 2
 NOX := .venv/bin/nox
 
-.PHONY: test demo lint sweep bench docs
+.PHONY: test demo lint sweep soak bench docs
 
 test: $(NOX)
 	$(NOX) --parallel $(JOBS) --sessions integration unit
@@ -16,6 +16,9 @@ lint: $(NOX)
 sweep: $(NOX)
 	$(NOX) --parallel $(JOBS) --sessions long_tail sweep portability
 	$(NOX) --sessions docs
+
+soak: $(NOX)
+	$(NOX) --sessions soak
 
 bench: $(NOX)
 	$(NOX) --sessions bench_start bench

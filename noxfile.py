@@ -78,6 +78,12 @@ def demo(session):
 
 
 @nox.session
+def soak(session):
+    prepare(session, newest("trl"))
+    session.run("python", "-m", "integrations.soak", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("name", ["trl-1.20.0", "verl-0.9.1", "verl-0.5.0", "openrlhf-0.11.2"])
 def bench(session, name):
     release = BY_NAME[name]

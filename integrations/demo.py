@@ -1,4 +1,4 @@
-"""Trains a tiny model with real TRL twice, without and with RLGUARD=1, on two faults that raise no error."""
+"""Trains a tiny model with real TRL twice, without and with RLGUARD=1, on three faults that raise no error."""
 
 import contextlib
 import json
@@ -22,6 +22,8 @@ def train():
             "DPO", pairs, max_length=32, max_steps=40, learning_rate=0.03, per_device_train_batch_size=1
         )()
         rloo = rig.scored("RLOO", [math.inf, 1.0, 2.0, 3.0])()
+        texts = [{"text": f"Door {number} is on the left"} for number in range(8)]
+        sft = rig.training("SFT", texts, model=rig.spoiled(3), max_steps=10)()
     last = dpo.losses[-8:]
     return {
         "DPO: 6 of 8 pairs differ only past max_length": {
@@ -32,6 +34,10 @@ def train():
         "RLOO: one reward is infinite": {
             "logged loss": f"{rloo.losses[0]:.1f}",
             "weights that are NaN": f"{rloo.weights.isnan().float().mean():.0%}",
+        },
+        "SFT: one gradient is NaN, in step 3 of 10": {
+            "logged loss at the end": f"{sft.losses[-1]:.1f}",
+            "weights that are NaN": f"{sft.weights.isnan().float().mean():.0%}",
         },
     }
 

@@ -13,6 +13,7 @@ from typing import Any, Generic, Literal, TypeVar
 T = TypeVar("T")
 _LAZY = (FunctionType, MethodType, BuiltinMethodType, partial)
 """Not everything callable, as a model or a tokenizer is."""
+_PLAIN = frozenset({type(None), bool, int, float, str, tuple})
 
 
 class FieldFailed(Exception):
@@ -31,8 +32,9 @@ class Field(Generic[T]):
             return self
         value = event._given.get(self._name, self._default)
         try:
-            # From now on, the event's own attribute hides this one.
-            value = vars(event)[self._name] = _frozen(value() if isinstance(value, _LAZY) else value)
+            if type(value) not in _PLAIN:
+                value = _frozen(value() if isinstance(value, _LAZY) else value)
+            vars(event)[self._name] = value  # from now on, that hides this descriptor
         except Exception as error:
             raise FieldFailed(self._name) from error
         return value  # type: ignore[no-any-return]

@@ -31,6 +31,6 @@ def show(label, pairs, target):
     verdict = "ok" if statistics.median(ratios) <= target else "within noise" if medians[25] <= target else "MISSED"
     print(
         f"{label:<52}{statistics.median(ratios):.3f}x ({medians[25]:.3f} to {medians[974]:.3f}) "
-        f"of {base * 1000:.3f} ms; target {target:.2f}x: {verdict}",
+        f"of {base * 1000:.3f} ms; target {target:g}x: {verdict}",
         flush=True,
     )

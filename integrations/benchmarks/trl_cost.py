@@ -23,8 +23,11 @@ class Alternate(TrainerCallback):
     def __init__(self):
         self.times = {False: [], True: []}
         self.on, self.start = False, time.perf_counter()
+        settings.active = SETTINGS  # the guards that span the whole run have to see it begin
 
     def on_step_end(self, args, state, control, **_):
+        if args.device.type == "cuda":
+            torch.cuda.synchronize()
         if state.global_step > WARM_UP:
             self.times[self.on].append(time.perf_counter() - self.start)
         self.on = state.global_step % 4 in (1, 2)
@@ -32,13 +35,14 @@ class Alternate(TrainerCallback):
         self.start = time.perf_counter()
 
 
-def whole_steps(name, rows, given=None, **settings):
+def whole_steps(name, rows, given=None, *, label="", target=1.01, steps=STEPS, **settings):
     timer = Alternate()
     with contextlib.redirect_stdout(io.StringIO()):
         rig.build(
-            name, rows, given={"callbacks": [timer], **(given or {})}, max_steps=STEPS, learning_rate=1e-6, **settings
+            name, rows, given={"callbacks": [timer], **(given or {})}, max_steps=steps, learning_rate=1e-6, **settings
         ).train()
-    show(f"a whole {name} step, tiny model", list(zip(timer.times[False], timer.times[True], strict=True)), 1.01)
+    pairs = list(zip(timer.times[False], timer.times[True], strict=True))
+    show(label or f"a whole {name} step, tiny model", pairs, target)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,11 @@ def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
         *[lambda: len(unpaired([{"input": "Door?", "output": " left", "label": 1}]))] * HAS_KTO,
     ]
     actions += [in_one_process(rows(size=4), algo__dynamic_filtering_enable=True)]
-    actions += [lambda: models.get_llm_for_sequence_regression(proof.model_folder("SequenceClassification"), "reward", attn_implementation="eager").state_dict()]
+    actions += [
+        lambda: models.get_llm_for_sequence_regression(
+            proof.model_folder("SequenceClassification"), "reward", attn_implementation="eager"
+        ).state_dict()
+    ]
     if HAS_EXECUTORS:
         held_out = checking.write_jsonl(tmp_path / "eval.jsonl", rows(size=1))
         actions += [in_one_process(rows(size=4), eval__dataset=held_out, eval__steps=1, ckpt__best_metric_key="none")]

@@ -30,7 +30,7 @@ class Progress:
         self.losses: deque[Any] = deque(maxlen=4096)
         """Those of this step's micro-batches, as the parts of a sum."""
         self._peers, self._role, self._from_rewards = peers, role, from_rewards
-        self._rates = Rates()
+        self._basic, self._rates = weakref.ref(_weights.basic(optimizer)), Rates()
         self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
         self._any_gradient: bool | None = None
         self._bad_update = self._due = self._moved = False
@@ -44,7 +44,7 @@ class Progress:
 
     def prepare(self) -> None:
         """Just before the optimizer's update."""
-        self._rates.note(_weights.basic(self.optimizer()))
+        self._rates.note(self._basic())
         measuring = self._full_rate_steps < lost_update.STEPS and self._rates.is_full
         self._sample = _weights.Sample(self.optimizer()) if measuring and self._half_precision and self._adam else None
 

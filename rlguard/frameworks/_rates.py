@@ -15,18 +15,21 @@ class Rates:
     def note(self, optimizer: Any) -> None:
         groups, before = getattr(optimizer, "param_groups", ()), self.now
         self.now = now = _highest(groups, "lr")
+        if now is None or now == before:
+            self.is_full |= not self.base
+            return
         if before is None:
             self.base = _highest(groups, "initial_lr")
-        if now is None or now == before:
-            self.is_full = now is None or self._has_fallen or now >= (self.base or 0) / 2
-            return
         self.highest = max(now, self.highest or 0.0)
         self._has_fallen |= before is not None and now < before
-        near_base = now >= (self.base or 0) / 2
         # Without a base to go by, a rate that rises is still warming up.
-        self.is_full = self._has_fallen or (near_base and (before is None or bool(self.base)))
+        self.is_full = self._has_fallen or (now >= self.base / 2 if self.base else before is None)
 
 
 def _highest(groups: Any, key: str) -> float | None:
-    # A tensor would have to be read from the GPU.
-    return max([float(rate) for group in groups if isinstance(rate := group.get(key), (int, float))], default=None)
+    highest = None
+    for group in groups:
+        # A tensor would have to be read from the GPU.
+        if isinstance(rate := group.get(key), (float, int)) and (highest is None or rate > highest):
+            highest = rate
+    return highest

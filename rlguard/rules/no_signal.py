@@ -45,9 +45,10 @@ class History:
         self.reported = False
 
     def had_a_signal(self, rollouts: Rollouts) -> None:
-        compared = groups.by_id(rollouts.groups)
-        tied = min(len(groups.tied(rollouts, compared)), len(compared) - 1)
-        self.live, self.tied = self.live + len(compared) - tied, self.tied + self.flat + tied
+        first: dict[object, float] = {}
+        pairs = zip(rollouts.groups, rollouts.rewards, strict=True)
+        live = len({group for group, reward in pairs if first.setdefault(group, reward) != reward}) or len(first)
+        self.live, self.tied = self.live + live, self.tied + self.flat + len(first) - live
         self.live_batches, self.relapses = self.live_batches + 1, self.relapses + self.reported
         self.flat, self.reported, self.live_at = 0, False, time.time()
 

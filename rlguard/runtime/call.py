@@ -4,7 +4,6 @@ Nothing here changes the call. The `with_` methods describe a change, and the ru
 """
 
 import abc
-import functools
 import inspect
 import sys
 import traceback
@@ -47,6 +46,8 @@ class Site:
 class Call(abc.ABC):
     """`call["name"]` reads an argument. After the original, `result` or `error` is its outcome."""
 
+    notes: dict[str, Any]
+    """Where the guard's inner hooks leave what they saw, for the length of this call."""
     _site: Site
     _args: tuple[Any, ...]
     _kwargs: dict[str, Any]
@@ -99,11 +100,6 @@ class Call(abc.ABC):
     def outer(self) -> "Call | None":
         """The call under way, at another of this guard's hooks, from which this one came."""
         return self._outer
-
-    @functools.cached_property
-    def notes(self) -> dict[str, Any]:
-        """Where the guard's inner hooks leave what they saw, for the length of this call."""
-        return {}
 
     @abc.abstractmethod
     def memory(self, owner: object) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from rlguard.runtime import log, policy, record, settings
 Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
 
 _broken: set[Check] = set()
+_by_event: dict[type[Event], tuple[object, object, list[Check]]] = {}
+"""Going through all checks would cost a small model's step more than the few that apply."""
 
 
 def rules_for(events: Iterable[type[Event]], supplied: Sequence[str]) -> list[Rule]:
@@ -21,11 +23,11 @@ def rules_for(events: Iterable[type[Event]], supplied: Sequence[str]) -> list[Ru
 
 def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
     """True if a repair was applied."""
-    repaired, kind, active = False, type(event), settings.active
-    for check in catalogue.CHECKS:
-        if check.event is not kind or (check.needs and check.needs not in event._given) or check in _broken:
+    repaired = False
+    for check in _switched_on(type(event), catalogue.CHECKS, settings.active):
+        if (check.needs and check.needs not in event._given) or check in _broken:
             continue
-        for found in _find(check, event, scene) if active and active.is_on(check.rule.name) else ():
+        for found in _find(check, event, scene):
             if isinstance(found, Verified):
                 record.write("verified", run=scene.run.number, rule=check.rule.name, text=found.text, scope=found.scope)
             else:
@@ -35,6 +37,14 @@ def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
 
 def reset() -> None:
     _broken.clear()
+
+
+def _switched_on(kind: type[Event], checks: Sequence[Check], active: settings.Settings | None) -> list[Check]:
+    known = _by_event.get(kind)
+    if known is None or known[0] is not checks or known[1] is not active:
+        chosen = [check for check in checks if check.event is kind and active and active.is_on(check.rule.name)]
+        known = _by_event[kind] = checks, active, chosen
+    return known[2]
 
 
 def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault | Verified]:

@@ -27,6 +27,7 @@ class Driver(Call):
     _began = 0.0
 
     def __init__(self, binding: Binding, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.notes = {}
         self._binding = binding
         self._site = site
         self._args = args

@@ -25,10 +25,10 @@ class GenerationBatch:
     """The fields of the early event, if it came before the estimator. They hold the rewards before any repair."""
     result: Any = None
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, ranks: int) -> None:
         self.trainer = trainer
         self.training: bool = trainer.model.training
-        self.ranks: int = trainer.accelerator.num_processes
+        self.ranks: int = ranks
 
     def variable(self, name: str) -> Any:
         return self.frame.f_locals.get(name) if self.frame else None

@@ -1,6 +1,7 @@
 """The Rollouts of GRPO and RLOO."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,10 @@ _LOSS = (*_origin.LOSS, "compute_liger_loss")
     run_of=instance,
 )
 def generation_batch(call: Call) -> Steps:
-    batch = call.notes["batch"] = GenerationBatch(call.instance)
+    memory = call.notes["memory"] = call.memory(call.instance)
+    if "ranks" not in memory:  # accelerate takes long to answer
+        memory["ranks"] = call.instance.accelerator.num_processes
+    batch = call.notes["batch"] = GenerationBatch(call.instance, memory["ranks"])
     try:
         yield RUN
         yield from _announce(call, batch)
@@ -89,7 +93,12 @@ def _announce(call: Call, batch: GenerationBatch) -> Steps:
         "users_code": lambda: _origin.users_code(trainer, *_LOSS) if _callers.has_last_word(call) else GENERATE,
     }
     zero = {Remedy.ZERO: batch.zero}
-    if not batch.announced:
+    # After a sound batch of training, another has nothing to show or to clear.
+    memory, sound = call.notes["memory"], not batch.announced and math.isfinite(sum(fields["rewards"]))
+    needed = not (sound and memory.get("sound"))
+    if batch.training:
+        memory["sound"] = sound
+    if needed and not batch.announced:
         yield Emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
         yield Emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)

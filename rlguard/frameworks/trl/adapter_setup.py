@@ -17,7 +17,9 @@ _NAMES = {
 
 def _trainer(call: Call) -> Any:
     owners = (frame.f_locals.get("self") for frame in call.callers())
-    return next((each for each in owners if getattr(each, "__dict__", {}).get("callback_handler") is call.instance), None)
+    return next(
+        (each for each in owners if getattr(each, "__dict__", {}).get("callback_handler") is call.instance), None
+    )
 
 
 @guard(

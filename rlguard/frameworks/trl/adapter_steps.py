@@ -44,7 +44,7 @@ def backward(call: Call) -> Steps:
     loss = call["loss"]
     if (progress := _progress(call)) and getattr(loss, "ndim", None) == 0:
         progress.losses.append(loss.detach())
-    yield RUN
+    yield None
 
 
 @training.also(_in_accelerate("accelerator:Accelerator.clip_grad_norm_"), inner=True)
@@ -63,8 +63,9 @@ def update(call: Call) -> Steps:
         return
     assert call.outer
     trainer, scaled = call.outer.instance, optimizer.scaler is not None and optimizer.scaler.is_enabled()
-    yield from _gap_of(trainer)
-    norm, unseen = _norm(trainer, call.outer.notes.pop("norm", None))
+    if gap := _gap_of(trainer):
+        yield gap
+    norm, unseen = _norm(trainer, call.outer.notes)
     progress.prepare()
     norm, skipped = yield from progress.before_update(
         [] if norm is None else [norm],
@@ -97,7 +98,7 @@ def engine_step(call: Call) -> Steps:
         yield NOT_OURS
         return
     trainer = call.outer.instance
-    yield from _gap_of(trainer)
+    yield _gap_of(trainer)
     yield from _deepspeed.at_step(call, progress, step=trainer.state.global_step + 1)
 
 
@@ -122,9 +123,12 @@ def _progress(call: Call) -> Progress | None:
     return progress
 
 
-def _norm(trainer: Any, clipped: Any) -> tuple[Any, str]:
+def _norm(trainer: Any, notes: dict[str, Any]) -> tuple[Any, str]:
     """One that all ranks share, or None. With it comes the user's code that may have changed the gradient since."""
-    callback = _origin.own_callback(trainer, "on_pre_optimizer_step")
+    clipped, callbacks = notes.pop("norm", None), len(trainer.callback_handler.callbacks)
+    if notes.get("callbacks") != callbacks:
+        notes.update(callbacks=callbacks, callback=_origin.own_callback(trainer, "on_pre_optimizer_step"))
+    callback = notes["callback"]
     # Otherwise it was the user who clipped, and perhaps only a part.
     from_trainer = clipped is not None and (trainer.args.max_grad_norm or hasattr(trainer, "_get_grad_norm"))
     if (callback or not from_trainer) and not trainer.is_fsdp_enabled:
@@ -140,13 +144,11 @@ def _own_optimizer(optimizer: Any) -> str:
     return "" if known else "optimizer"
 
 
-def _gap_of(trainer: Any) -> Steps:
+def _gap_of(trainer: Any) -> Emit | None:
     """TRL has gathered it for its metrics."""
-    gaps = (
-        trainer._metrics["train"].get(_GAP)
-        if getattr(trainer, "use_vllm", False) and hasattr(trainer, "_metrics")
-        else None
-    )
-    if gaps:
-        plain = _gap.is_plain(trainer.args) and not trainer.args.generation_kwargs
-        yield Emit(Step(step=trainer.state.global_step + 1, absolute_gap=gaps[-1], plain_sampling=plain))
+    attributes = vars(trainer)
+    gaps = attributes.get("use_vllm") and "_metrics" in attributes and trainer._metrics["train"].get(_GAP)
+    if not gaps:
+        return None
+    plain = _gap.is_plain(trainer.args) and not trainer.args.generation_kwargs
+    return Emit(Step(step=trainer.state.global_step + 1, absolute_gap=gaps[-1], plain_sampling=plain))

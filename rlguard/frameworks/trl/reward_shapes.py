@@ -1,5 +1,6 @@
 """What reward functions return, read from TRL's own variables. The functions themselves are never touched."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,19 @@ from rlguard.frameworks.trl import _scores
 from rlguard.frameworks.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, group_trainers
 from rlguard.rules import malformed_reward
 from rlguard.rules.base import Fault, quoted
+from rlguard.runtime import layers
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 from rlguard.runtime.targets import Target
 
 _OUTPUT = "output_reward_func"
+
+
+@functools.lru_cache(maxsize=16)
+def _counts_them_itself(method: Any) -> bool:
+    """Later releases raise for a wrong number of rewards, so that a call which returns is sound."""
+    messages = layers.of(method)[-1].__code__.co_consts if _callers.defined_in(method, "trl") else ()
+    return any("exactly one reward per completion" in each for each in messages if isinstance(each, str))
 
 
 @guard(
@@ -22,6 +31,7 @@ _OUTPUT = "output_reward_func"
     rules=[malformed_reward.RULE],
     reads=["prompts"],
     local_names=["i", _OUTPUT],
+    only_if_it_raises=lambda args, _: _counts_them_itself(type(args[0])._calculate_rewards),
     run_of=instance,
 )
 def shape(call: Call) -> Steps:

@@ -1,0 +1,180 @@
+"""The rules about steps and weights, on events made by hand, and what several rules make of one fault."""
+
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+
+import rlguard
+from rlguard.events import Rollouts, Step, Weights
+from rlguard.frameworks import _gap
+from rlguard.frameworks._rates import Rates
+from rlguard.rules import dead_reward, frozen_weights, no_signal, non_finite_step, policy_mismatch
+from rlguard.rules.base import Fault, Symptom
+from rlguard.runtime import policy, runs
+from rlguard.runtime.host import Host
+
+
+def faults(check, events):
+    memory = [check.remembers()] if check.remembers else []
+    return [
+        (at, each) for at, event in enumerate(events, 1) for each in check.find(event, *memory) if type(each) is Fault
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "default", "repaired"),
+    [
+        ({"can_skip": True, "skipped": False}, None, True),
+        ({"skipped": True}, "warn", False),
+        ({"skipped": False}, "raise", False),
+        ({}, "warn", False),
+    ],
+    ids=["can be skipped", "was skipped", "cannot be skipped", "unknown"],
+)
+def test_what_becomes_of_a_bad_step(fields, default, repaired):
+    ((_, fault),) = faults(non_finite_step.check, [Step(gradient_norm=math.inf, **fields)])
+    assert (fault.default, bool(fault.request)) == (default, repaired)
+
+
+def test_a_huge_gradient_and_a_nan_loss_with_no_known_gradient_are_left_alone():
+    assert not faults(non_finite_step.check, [Step(gradient_norm=1e30, loss=1e30), Step(loss=math.nan)] * 9)
+
+
+STILL = {"moved": False, "finite": True, "steps": 20, "full_rate_steps": 20, "highest_rate": 1e-5, "any_gradient": True}
+
+
+@pytest.mark.parametrize(
+    ("fields", "warns"),
+    [
+        ({}, True),
+        ({"moved": None}, False),
+        ({"full_rate_steps": 9}, False),
+        ({"full_rate_steps": 1, "occasion": "end"}, True),
+        ({"full_rate_steps": 1, "occasion": "save"}, False),
+        ({"skipped": 20, "occasion": "end"}, False),
+        ({"any_gradient": False}, True),
+        ({"any_gradient": False, "from_rewards": True}, False),
+        ({"any_gradient": False, "from_rewards": True, "steps": 200}, True),
+        ({"highest_rate": 0, "base_rate": 1e-5, "from_rewards": True, "occasion": "end"}, False),
+        ({"highest_rate": 0, "base_rate": 1e-5, "steps": 200}, True),
+    ],
+)
+def test_when_a_standstill_counts(fields, warns):
+    assert bool(faults(frozen_weights.check, [Weights(**STILL | fields)])) == warns
+
+
+@pytest.mark.parametrize(
+    ("base", "rates", "full"),
+    [(4, [0, 1, 2, 4, 1], "00111"), (4, [0, 0, 1, 1], "0000"), (4, [1, 0.9], "01"), (None, [1, 2, 3, 3], "1001")],
+    ids=["warm-up and decay", "held for a batch", "resumed late", "no base"],
+)
+def test_when_the_warm_up_is_over(base, rates, full):
+    seen, found = Rates(), ""
+    for rate in rates:
+        seen.note(SimpleNamespace(param_groups=[{"lr": rate, "initial_lr": base}, {"lr": 0}]))
+        found += str(int(seen.is_full))
+    assert found == full
+
+
+def mismatches(gaps, **fields):
+    steps = [Step(log_prob_gap=mean, absolute_gap=size, **fields) for mean, size in gaps]
+    return [at for at, _ in faults(policy_mismatch.check, steps)]
+
+
+def test_gaps_that_working_runs_have():
+    assert (
+        not mismatches([(0.001, 0.1)] * 20) and not mismatches([(0.2, 0.9)] * 20) and not mismatches([(-0.6, 0.9)] * 9)
+    )
+    assert not mismatches([(0.001, 0.02), *[*[(0.1, 0.3)] * 4, (0.01, 0.1)] * 9])
+    assert not mismatches([(step / 5, step / 5) for step in range(15, 40)], plain_sampling=False)
+    assert not mismatches([(step / 3, step / 3) for step in range(20)], lagging=True)
+    assert not mismatches([(math.nan, math.nan)] * 9)
+
+
+@pytest.mark.parametrize("fields", [{}, {"plain_sampling": False}, {"lagging": True}])
+@pytest.mark.parametrize("broken", [(0.6, 0.7), (None, 1.2)])
+def test_a_broken_sync_is_named_at_step_2(fields, broken):
+    assert mismatches([(0.01, 0.02), broken], **fields) == [2]
+
+
+@pytest.mark.parametrize("stale", [(0.06, 0.2), (None, 0.4)])
+def test_stale_weights_are_named_after_five_batches(stale):
+    assert mismatches([(stale[0] and 0.001, 0.02), *[stale] * 5]) == [6]
+
+
+@pytest.mark.parametrize(
+    ("settings", "plain"),
+    [
+        ({"top_k": -1, "temperature": 0.7}, True),
+        ({"top_k": 50}, False),
+        ({"top_p": 0.9}, False),
+        ({"temperature": 0.1}, False),
+    ],
+)
+def test_which_sampling_moves_the_engines_log_probs(settings, plain):
+    assert _gap.is_plain(SimpleNamespace(**settings)) == plain
+
+
+def batch(*live):
+    rewards = [reward for each in live for reward in (0.0, float(each))]
+    return Rollouts(rewards=rewards, groups=[row // 2 for row in range(len(rewards))], baseline="group")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_one_prompt_a_step_with_a_third_of_the_groups_live(seed):
+    draws = random.Random(seed)
+    assert not faults(no_signal.check, [batch(True), *(batch(draws.random() < 1 / 3) for _ in range(2000))])
+
+
+def test_a_collapse_is_reported_again_after_each_relapse():
+    live, flat = [batch(*[True, False] * 8)] * 20, [batch(*[False] * 16)] * 11
+    found = faults(no_signal.check, (live + flat) * 2)
+    assert [(at, fault.variant) for at, fault in found] == [(30, ""), (31, ""), (61, "relapse 1"), (62, "relapse 1")]
+
+
+def test_a_sparse_run_that_collapses_is_reported_later():
+    found = faults(no_signal.check, [batch(step % 3 == 0) for step in range(100)] + [batch(False)] * 60)
+    assert 125 < found[0][0] < 150
+
+
+@pytest.mark.parametrize(
+    ("fields", "step"),
+    [({"dataset_size": 1200}, 12), ({"dataset_size": 10**6, "shuffled": True}, 50), ({"dataset_size": 10**6}, None)],
+)
+def test_a_reward_with_no_score_waits_for_enough_prompts(fields, step):
+    scores = {"mute": [math.nan] * 100, "live": range(100)}
+    events = itertools.repeat(Rollouts(groups=range(100), extra_scores=scores, **fields), 80)
+    assert [at for at, _ in faults(dead_reward.check, events)] == [step] * bool(step)
+
+
+DEEP = Fault(policy_mismatch.RULE, "deep", "the root", "mend it", explains=[Symptom.FLAT_REWARDS])
+SHALLOW = Fault(no_signal.RULE, "shallow", "a guess", "try", symptom=Symptom.FLAT_REWARDS)
+
+
+def judged(capsys, *found, rules=None):
+    rlguard.install(rules=rules)
+    run = runs.Run()
+    for fault in found:
+        policy.judge(fault, policy.Scene("here", run, Host()))
+    return capsys.readouterr().err
+
+
+def test_a_symptom_is_recorded_with_the_deeper_cause_and_not_printed(capsys):
+    assert "no-signal" not in judged(capsys, DEEP, SHALLOW, SHALLOW)
+    held = rlguard.findings()[1]
+    assert (held.count, held.details["explained_by"]) == (2, "policy-mismatch") and "deep: the root" in held.message
+
+
+def test_a_symptom_that_is_set_to_raise_does(capsys):
+    with pytest.raises(rlguard.GuardError, match=r"(?s)no-signal.*the root.*mend it"):
+        judged(capsys, DEEP, SHALLOW, rules="no-signal=raise")
+
+
+def test_a_cause_that_is_off_or_over_or_of_another_run_explains_nothing(capsys):
+    later = Fault(no_signal.RULE, "later", "a guess", "try", symptom=Symptom.FLAT_REWARDS, since=math.inf)
+    assert "a guess" in judged(capsys, DEEP, later)
+    assert "a guess" in judged(capsys, SHALLOW)
+    assert "a guess" in judged(capsys, DEEP, SHALLOW, rules="policy-mismatch=off")
