@@ -220,6 +220,8 @@ class Step(Event):
     learning_rate: Field[float | None] = Field()
     skipped: Field[bool | None] = Field()
     """By the framework."""
+    sound_at: Field[float] = Field(0.0)
+    """When the last sound step that gave no event was taken, by time.time()."""
     can_skip: Field[bool] = Field(False)
     """The update is still to come, and every rank can leave it out."""
     scaled: Field[bool] = Field(False)

@@ -59,6 +59,12 @@ def test_the_summary_counts_the_skips():
     assert "verified" not in proof.summary(four_twice, "warn")
 
 
+def test_bad_steps_late_in_a_run():
+    action = training("SFT", TEXTS, model=spoiled(14, 19, 20, 21, 22, 26), max_steps=28, logging_steps=100)
+    shown = prove(action, RULE, "fix", "step 14")
+    assert shown.result.finite and shown.finding.count == 6 and "6 of 28 steps skipped" in proof.summary(action)
+
+
 def test_five_in_a_row_stop_the_run():
     action = training("SFT", TEXTS, model=spoiled(*range(2, 9)), max_steps=8)
     run = proof.guarded(action)

@@ -103,6 +103,9 @@ def test_a_trl_trainer_without_guards_is_named(tmp_path, capsys):
         options = {"given": {"teacher_model": teacher}, "max_completion_length": 2}
     else:
         name, rows, options = "PRM", [{"prompt": "Which way?", "completions": [" left"], "labels": [False]}] * 2, {}
+        options["model"] = lambda: transformers.AutoModelForTokenClassification.from_pretrained(
+            proof.model_folder(), num_labels=2
+        )
     report = report_of(rig.training(name, rows, **options), tmp_path, capsys)
     assert report["verdict"] == "partly-guarded"
     assert [each.rpartition(".")[2] for each in report["unwatched_trainers"]] == [f"{name}Trainer"]

@@ -4,6 +4,7 @@ Every rank makes the same calls, and what decides on a look is the same on all o
 """
 
 import math
+import time
 import weakref
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -35,12 +36,22 @@ class Progress:
         self._any_gradient: bool | None = None
         self._bad_update = self._due = self._moved = False
         self._everyone_answers = True
+        self._settled, self._sound_at = False, 0.0
         self._sample: _weights.Sample | None = None
         self._kept: Any = None
         parts = self._parts() or []
         self._half_precision, self._adam = _weights.half_precision(parts), _weights.is_adam(optimizer)
         self._sizes = [each.numel() for each in parts]
         self._start = (_weights.checksums(parts), _weights.faults(parts)) if parts else None
+
+    def passes(self, norm: Any) -> bool:
+        """Counts a sound step of a run that is known to learn, which needs no event. False for any other step."""
+        if not self._settled or self._due or not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
+            return False
+        self.losses.clear()
+        self._steps += 1
+        self._due, self._sound_at = self._is_time_to_look(), time.time()
+        return True
 
     def prepare(self) -> None:
         """Just before the optimizer's update."""
@@ -64,7 +75,9 @@ class Progress:
         """Just after the update, or in its place."""
         sample, self._sample = self._sample, None
         self._steps += 1
-        self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
+        self._due = self._is_time_to_look()
+        sound = norm is not None and math.isfinite(norm)
+        self._settled = sound and self._moved and self._full_rate_steps >= frozen_weights.PATIENCE
         if skipped:
             self._skipped += 1
             self._skipped_by_scaler += scaled
@@ -96,9 +109,18 @@ class Progress:
     def look(self, occasion: str) -> Emit:
         return self._look(occasion, _weights.to_host(self._measure()))
 
+    def _is_time_to_look(self) -> bool:
+        return self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
+
     def _step(self, number: int, norm: float | None, loss: float | None, **fields: Any) -> Step:
         return Step(
-            role=self._role, number=number, gradient_norm=norm, loss=loss, learning_rate=self._rates.now, **fields
+            role=self._role,
+            number=number,
+            gradient_norm=norm,
+            loss=loss,
+            learning_rate=self._rates.now,
+            sound_at=self._sound_at,
+            **fields,
         )
 
     def _read(self, norms: Sequence[Any]) -> tuple[float | None, float | None, list[float] | None]:

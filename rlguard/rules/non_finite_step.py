@@ -61,7 +61,7 @@ def check(step: Step, streak: Streak) -> Iterator[Fault]:
         fix=_SEARCH,
         on_every_rank=True,
         symptom=Symptom.NAN_GRADIENT,
-        since=streak.sound_at,
+        since=max(streak.sound_at, step.sound_at),
     )
     if hopeless:
         fault.what += f" in {streak.length} steps in a row"

@@ -39,11 +39,20 @@ def begins(call: Call) -> Steps:
         _progress(call)
 
 
-@training.also(_in_accelerate("accelerator:Accelerator.backward"), reads=["loss"], inner=True)
-def backward(call: Call) -> Steps:
-    loss = call["loss"]
-    if (progress := _progress(call)) and getattr(loss, "ndim", None) == 0:
+def _note_loss(loss: Any, outer: Call | None) -> bool:
+    if outer and (progress := outer.notes.get("progress")) and getattr(loss, "ndim", None) == 0:
         progress.losses.append(loss.detach())
+    return True
+
+
+@training.also(
+    _in_accelerate("accelerator:Accelerator.backward"),
+    reads=["loss"],
+    inner=True,
+    only_if_it_raises=lambda args, outer: _note_loss(args[1], outer),  # that is all, and it comes for each micro-batch
+)
+def backward(call: Call) -> Steps:
+    _note_loss(call["loss"], call.outer)
     yield None
 
 
@@ -58,6 +67,10 @@ def clipping(call: Call) -> Steps:
 def update(call: Call) -> Steps:
     """The trainer drops the gradient afterwards, so to skip a step is to leave this call out."""
     optimizer: Any = call.instance
+    notes = call.outer.notes if call.outer else {}
+    if notes.get("plain") is call.instance and "norm" in notes and notes["progress"].passes(notes["norm"]):
+        del notes["norm"]
+        return
     progress = _progress(call)
     if not progress or progress.optimizer() is not call.instance or not optimizer.gradient_state.sync_gradients:
         return
@@ -65,7 +78,7 @@ def update(call: Call) -> Steps:
     trainer, scaled = call.outer.instance, optimizer.scaler is not None and optimizer.scaler.is_enabled()
     if gap := _gap_of(trainer):
         yield gap
-    norm, unseen = _norm(trainer, call.outer.notes)
+    norm, unseen = _norm(trainer, notes)
     progress.prepare()
     norm, skipped = yield from progress.before_update(
         [] if norm is None else [norm],
@@ -125,12 +138,11 @@ def _progress(call: Call) -> Progress | None:
 
 def _norm(trainer: Any, notes: dict[str, Any]) -> tuple[Any, str]:
     """One that all ranks share, or None. With it comes the user's code that may have changed the gradient since."""
-    clipped, callbacks = notes.pop("norm", None), len(trainer.callback_handler.callbacks)
-    if notes.get("callbacks") != callbacks:
-        notes.update(callbacks=callbacks, callback=_origin.own_callback(trainer, "on_pre_optimizer_step"))
-    callback = notes["callback"]
+    clipped, callback = notes.pop("norm", None), _origin.own_callback(trainer, "on_pre_optimizer_step")
     # Otherwise it was the user who clipped, and perhaps only a part.
     from_trainer = clipped is not None and (trainer.args.max_grad_norm or hasattr(trainer, "_get_grad_norm"))
+    plain = from_trainer and not callback and not getattr(trainer, "use_vllm", False)
+    notes["plain"] = trainer.optimizer if plain else None
     if (callback or not from_trainer) and not trainer.is_fsdp_enabled:
         norm = _weights.gradient_norm(_weights.held_by(trainer.optimizer))
         if norm is not None:
