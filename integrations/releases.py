@@ -69,7 +69,7 @@ RELEASES = (
     Release("trl", "1.0.0", "trl-1.20.0", ("transformers==5.5.0", "tokenizers==0.22.2", "kernels==0.12.3", *_HUB_1)),
     Release("trl", "1.10.0", "trl-1.20.0", ("transformers==5.16.1", "kernels==0.12.3", *_HUB_1)),
     Release("trl", "1.20.0", "trl-1.20.0"),
-    Release("verl", "0.4.1", "verl-0.5.0", ("tensordict==0.6.2", "setuptools==80.9.0")),
+    Release("verl", "0.4.1", "verl-0.5.0", ("tensordict==0.6.2", "setuptools==80.9.0", *_OLD_VERL[1:])),
     Release("verl", "0.5.0", "verl-0.5.0"),
     Release("verl", "0.6.1", "verl-0.5.0", _OLD_VERL),
     Release("verl", "0.7.1", "verl-0.9.1"),

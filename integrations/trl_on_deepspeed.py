@@ -1,4 +1,7 @@
-"""`python -m` this with a model's folder and a micro-batch size. Prints the gradient norm of one SFT step on ZeRO-2."""
+"""`python -m` this with a model's folder and a micro-batch size. It takes one SFT step on ZeRO-2.
+
+Prints whether the weights are finite, and the gradient norm.
+"""
 
 import sys
 import tempfile
@@ -7,6 +10,8 @@ if __name__ == "__main__":
     import deepspeed  # noqa: F401
     import trl
     from datasets import Dataset
+
+    from integrations import unstable  # noqa: F401
 
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it needs a compiler
     folder, micro = sys.argv[1], int(sys.argv[2])
@@ -20,4 +25,7 @@ if __name__ == "__main__":
         rows = Dataset.from_list([{"text": f"Door {number} is on the left"} for number in range(4)])
         trainer = trl.SFTTrainer(folder, settings, train_dataset=rows)
         trainer.train()
-    print(float(trainer.model_wrapped.get_global_grad_norm()))
+    print(
+        all(each.isfinite().all() for each in trainer.model.parameters()),
+        float(trainer.model_wrapped.get_global_grad_norm()),
+    )
