@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from integrations.releases import RELEASES, newest
+from integrations.releases import RELEASES, WITH_LONG_TAIL, newest
 from rlguard.cli.explain import sections
 from rlguard.rules.catalogue import RULES
 from rlguard.runtime import registry
@@ -65,7 +65,7 @@ def compatibility():
                 results["python"].rpartition(".")[0],
                 f"{list(states.values()).count('active')}"
                 + f", {list(states.values()).count('failed')} failed" * ("failed" in states.values()),
-                str(len(results["called"]) or "not recorded"),
+                str(len(results["called"])),
                 f"{tests['passed']} pass" + f", {tests['failed']} FAIL" * bool(tests["failed"]),
                 ", ".join(f"`{name}`" for name in sorted(possible - attached)),
                 ", ".join(f"`{name}`" for name in sorted(attached - set(results["rules_proved"]))),
@@ -97,9 +97,9 @@ def names(targets):
 def results_of(release):
     """With those of its long tail, where it has one."""
     folder = ROOT / "integrations" / "results"
-    results = {"called": []} | json.loads((folder / f"{release.name}.json").read_text())
-    if (long_tail := folder / f"{release.name}-long-tail.json").exists():
-        more = json.loads(long_tail.read_text())
+    results = json.loads((folder / f"{release.name}.json").read_text())
+    if release.framework in WITH_LONG_TAIL and release == newest(release.framework):
+        more = json.loads((folder / f"{release.name}-long-tail.json").read_text())
         results["tests"] = {outcome: count + more["tests"][outcome] for outcome, count in results["tests"].items()}
         results["rules_proved"] += more["rules_proved"]
         results["called"] += more["called"]
