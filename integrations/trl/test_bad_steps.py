@@ -72,6 +72,16 @@ def test_five_in_a_row_stop_the_run():
     assert "5 steps in a row" in str(run.result.error) and "step 6" in str(run.result.error)
 
 
+@pytest.mark.parametrize(("answers", "action"), [([False, *[True] * 9], "fix"), ([False] * 10, "raise")])
+def test_a_step_is_skipped_only_if_every_rank_answers(answers, action):
+    from rlguard.frameworks._ranks import TorchPeers
+
+    given = iter(answers)
+    with mock.patch.object(TorchPeers, "add_up", lambda self, about, numbers, patience: (numbers, next(given))):
+        run = proof.guarded(training("SFT", TEXTS, model=spoiled(3), max_steps=3))
+    assert [(each.rule, each.action) for each in run.findings] == [(RULE, action)]
+
+
 def test_strict_mode_stops_at_the_first():
     assert proof.guarded(training("SFT", TEXTS, model=spoiled(1)), "strict").result.error.rule == RULE
 

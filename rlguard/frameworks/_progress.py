@@ -22,6 +22,8 @@ _EARLY_LOOKS = (1, 2, 4, 8, 16, 32, 64)
 _LOOK_EVERY = 100
 _PATIENCE = 30.0
 """Seconds for which a rank waits for the others' findings. They have just taken a step together."""
+_MOST_WAITS = 3
+"""In vain and in a row. A rank may be late once, but one whose guard has failed never answers."""
 _MILLION = 10**6
 
 
@@ -35,7 +37,7 @@ class Progress:
         self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
         self._any_gradient: bool | None = None
         self._bad_update = self._due = self._moved = False
-        self._everyone_answers = True
+        self._vain_waits = 0
         self._settled, self._sound_at = False, 0.0
         self._sample: _weights.Sample | None = None
         self._kept: Any = None
@@ -60,16 +62,14 @@ class Progress:
         self._sample = _weights.Sample(self.optimizer()) if measuring and self._half_precision and self._adam else None
 
     def before_update(
-        self, norms: Sequence[Any], skip: Plan | None, **fields: Any
+        self, norms: Sequence[Any], skip: Plan, **fields: Any
     ) -> Generator[Any, bool, tuple[float | None, bool]]:
         """`norms` are those of the gradient's parts. Gives the whole norm, and whether rlguard skips the update."""
         norm, loss, measured = self._read(norms)
         if measured is not None:
-            yield self._look("step", measured)
-        step = self._step(
-            self._steps + 1, norm, loss, skipped=False, can_skip=bool(skip) and self._everyone_answers, **fields
-        )
-        return norm, (yield Emit(step, {Remedy.SKIP: lambda _: skip()} if skip else {}))
+            yield self._look("step", measured, urgent=norm is not None and not math.isfinite(norm))
+        step = self._step(self._steps + 1, norm, loss, skipped=False, can_skip=not self._vain_waits, **fields)
+        return norm, (yield Emit(step, {Remedy.SKIP: lambda _: skip()}))
 
     def count(self, norm: float | None, *, skipped: bool, scaled: bool = False) -> None:
         """Just after the update, or in its place."""
@@ -152,20 +152,19 @@ class Progress:
         moved = self._moved or (same_form and (_weights.checksums(parts).to(sums.device) != sums).any())
         return [ruined, nans > 0, moved, not same_form, *((0.0, 0.0) if self._kept is None else self._kept)]
 
-    def _look(self, occasion: str, measured: Sequence[float]) -> Emit:
+    def _look(self, occasion: str, measured: Sequence[float], *, urgent: bool = False) -> Emit:
         *flags, along, whole = measured or [False, False, False, True, 0, 0]
         share = along / whole if whole else math.nan
         kept = [round(max(share, 0) * _MILLION), 1] if math.isfinite(share) else [0, 0]
-        patience = _PATIENCE if self._everyone_answers else 0.0
-        sums, self._everyone_answers = self._peers.add_up(
-            "weights", [*map(int, [*flags, bool(measured)]), *kept], patience
-        )
+        patience = _PATIENCE if urgent or self._vain_waits < _MOST_WAITS else 0.0
+        sums, complete = self._peers.add_up("weights", [*map(int, [*flags, bool(measured)]), *kept], patience)
         ruined, ruined_at_start, moved, unknown, seen, shares, sharing = sums
-        self._moved, known = bool(moved), bool(seen) and self._everyone_answers
+        self._vain_waits = 0 if complete else self._vain_waits + 1
+        self._moved, known = bool(moved), bool(seen) and complete
         weights = Weights(
             role=self._role,
             occasion=occasion,
-            finite=False if ruined else known or None,
+            finite=False if ruined or flags[0] else known or None,  # this rank may have come too late to be counted
             finite_at_start=not ruined_at_start,
             moved=self._moved if moved or (known and not unknown) else None,
             half_precision=self._half_precision,
