@@ -59,7 +59,6 @@ _HUB_1 = (
     "urllib3==2.8.1",
     "charset-normalizer==3.5.3",
 )
-_OLD_VERL = ("tensordict==0.10.0", "accelerate==1.10.1", "peft==0.17.1", "psutil==7.2.2")
 
 RELEASES = (
     Release("trl", "0.19.0", "trl-0.23.0", ("transformers==4.53.3", "tokenizers==0.21.4")),
@@ -69,9 +68,9 @@ RELEASES = (
     Release("trl", "1.0.0", "trl-1.20.0", ("transformers==5.5.0", "tokenizers==0.22.2", "kernels==0.12.3", *_HUB_1)),
     Release("trl", "1.10.0", "trl-1.20.0", ("transformers==5.16.1", "kernels==0.12.3", *_HUB_1)),
     Release("trl", "1.20.0", "trl-1.20.0"),
-    Release("verl", "0.4.1", "verl-0.5.0", ("tensordict==0.6.2", "setuptools==80.9.0", *_OLD_VERL[1:])),
+    Release("verl", "0.4.1", "verl-0.5.0", ("tensordict==0.6.2", "setuptools==80.9.0", "peft==0.17.1")),
     Release("verl", "0.5.0", "verl-0.5.0"),
-    Release("verl", "0.6.1", "verl-0.5.0", _OLD_VERL),
+    Release("verl", "0.6.1", "verl-0.5.0", ("tensordict==0.10.0", "peft==0.17.1")),
     Release("verl", "0.7.1", "verl-0.9.1"),
     Release("verl", "0.8.0", "verl-0.9.1"),
     Release("verl", "0.9.1", "verl-0.9.1"),

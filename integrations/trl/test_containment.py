@@ -10,6 +10,8 @@ TEXTS = [{"text": "Go left"}] * 4
 OUT_OF_REACH = ("async_", "paged_generation", "sdpo")
 # It runs only after a drop, which a healthy run does not have.
 AFTER_A_REPAIR = "customised_later"
+# Where TRL counts each function's rewards itself, this one runs only on the way to a crash.
+BEFORE_A_CRASH = "before_each_function"
 
 
 def resumed():
@@ -32,6 +34,7 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
     ]
     unreached = containment.break_each_hook("trl", actions, contained_errors_fail_the_test)
     expected = (*OUT_OF_REACH, AFTER_A_REPAIR, *["online_dpo"] * (VERSION < (0, 23)))
+    expected += (BEFORE_A_CRASH,) * (VERSION >= (1, 0))
     assert [name for name in unreached if not any(part in name for part in expected)] == []
 
 
