@@ -1,7 +1,8 @@
-"""Runs `rlguard check` in the test's own process, to spare the imports."""
+"""Runs `rlguard check`. For a file, it does so in the test's own process, to spare the imports."""
 
 import json
 import os
+import sys
 
 import rlguard
 from integrations import proof
@@ -17,15 +18,33 @@ def check(capfd, data, target, lengths, *flags, tokenizer=None):
     """Returns the exit code, stdout (parsed under --json) and stderr."""
     capfd.readouterr()
     variables = dict(os.environ)
-    arguments = [data, "--for", target, "--tokenizer", tokenizer or proof.tokenizer_folder(), "--max-length", lengths]
+    arguments = [
+        *(data if isinstance(data, list) else [data]),
+        "--for",
+        target,
+        "--tokenizer",
+        tokenizer or proof.tokenizer_folder(),
+        "--max-length",
+        lengths,
+    ]
     try:
-        code = main(["check", *map(str, arguments), *flags])
+        code = main(["check", *map(str, (*arguments, *flags))])
     finally:
         rlguard.uninstall()
         os.environ.clear()
         os.environ.update(variables)
     out, err = capfd.readouterr()
     return code, json.loads(out) if "--json" in flags and code < 2 else out, err
+
+
+def command(*words, options=(), run=proof.python, **more):
+    """`rlguard check --json` on a Python command. Returns the finished process and what it printed."""
+    done = run("-m", "rlguard", "check", "--json", *options, "--", sys.executable, *words, **more)
+    return done, json.loads(done.stdout)
+
+
+def taught(outcome):
+    return "".join(piece["text"] for piece in outcome["example"]["pieces"] if piece["loss"])
 
 
 def counts(capfd, data, target, length, *flags):

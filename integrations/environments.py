@@ -17,6 +17,8 @@ from integrations.releases import TORCH, Release
 
 ROOT = Path(__file__).parent.parent
 TEST_TOOLS = ["pytest==9.2.0", "hypothesis==6.177.3", "wrapt==2.5.2"]
+VOCABULARIES = ["qwen-agent==0.0.34", "llama-models==0.3.0", "trl==1.20.0"]
+"""Only their data files are read, by vocabularies.py."""
 # The frameworks' own requirements would pull in flash-attn or vLLM, and skyrl 0.4 declares Python 3.12.
 EXACTLY = ["--no-deps", "--ignore-requires-python"]
 # dill, which `datasets` hashes with, tells libraries from the user's code by this folder name.
@@ -37,6 +39,9 @@ def prepare(session: nox.Session, release: Release) -> None:
 
     site_packages = Path(_ask(_python(session), "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site_packages / "layers.pth").write_text("".join(f"{layer}\n" for layer in layers))
+    vocabularies = Path(session.virtualenv.location) / "vocabularies"
+    vocabularies.unlink(missing_ok=True)
+    vocabularies.symlink_to(_layer(session, "vocabularies", VOCABULARIES, [*EXACTLY, "--no-compile"]))
     session.install("--no-deps", "--editable", ".")
 
 

@@ -76,12 +76,12 @@ def tokenizer(name=None, **options):
 
 
 @functools.cache
-def model_folder(head="CausalLM"):
+def model_folder(head="CausalLM", words=None):
     """A one-layer random Llama, saved with its tokenizer, because trainers reload both by path."""
     import torch
     import transformers
 
-    words = tokenizer()
+    words = words or tokenizer()
     special = {f"{name}_token_id": getattr(words, f"{name}_token_id") for name in ("pad", "bos", "eos")}
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=len(words), tie_word_embeddings=True, num_labels=1, **sizes, **special)

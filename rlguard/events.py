@@ -100,6 +100,19 @@ class Head:
     """Heads in the checkpoint that were not loaded."""
 
 
+@dataclass(frozen=True)
+class RowCount:
+    """What has become of the training set's rows, as far as the rules that are on have seen."""
+
+    given: int | None
+    """None for a stream."""
+    lost: Mapping[str, int]
+    """By rule: dropped, or kept with nothing to teach."""
+    cut: int
+    complete: bool
+    """False if a search for long rows ended early, so that there may be more."""
+
+
 class Setup(Event):
     """Once, before the first step. Where the models are loaded apart from the trainer, each gives one of its own."""
 
@@ -116,6 +129,7 @@ class Setup(Event):
     """The names of the trainable tensors that the reference model holds too."""
     reward_heads: Field[Sequence[Head]] = Field(())
     dataset_size: Field[int | None] = Field()
+    rows: Field[RowCount | None] = Field()
     samples_per_row: Field[int] = Field(1)
     """How many responses are generated for each row of the dataset."""
     batch_size: Field[int | None] = Field()
@@ -129,17 +143,44 @@ class Setup(Event):
     splits: Field[Sequence[Split]] = Field(())
 
 
+Teaching = Literal["answers", "text", "preferences", "rollouts", "other"]
+
+
 class Tokens(Event):
-    """One of the first collated batches, as the model gets it."""
+    """One of the first collated batches, as the model gets it: its first rows, with packed ones apart."""
 
     ids: Field[Sequence[Sequence[int]]] = Field()
+    """Without padding. A pair is two rows, and a rollout is its prompt and its response."""
     loss_mask: Field[Sequence[Sequence[bool]] | None] = Field()
-    """None for prompts."""
+    """True for the tokens that the model is taught. None where the loss is not on tokens, as for a reward model."""
+    teaches: Field[Teaching] = Field("other")
+    """Rows of "text" have no answer part, and may begin and end anywhere."""
     cut: Field[Sequence[bool] | None] = Field()
-    """Rows that are known to have lost text to the length limit."""
+    """Rows that have lost text to the length limit. Of a rollout, only the prompt counts."""
     limit: Field[int | None] = Field()
-    surveyed: Field[bool] = Field(False)
-    """The whole dataset was checked for cut and unlabelled rows at the start, so a sample of it adds nothing."""
+    surveyed: Field[Sequence[str]] = Field(())
+    """The rules that checked the whole dataset at the start, so that a sample of it adds nothing."""
+    shuffled: Field[bool] = Field(False)
+    """The rows are known to come in a random order."""
+    last: Field[bool] = Field(False)
+    """No further batch gives this event."""
+    tokenizer: Field[Any] = Field()
+    special_tokens: Field[Mapping[int, str]] = Field({})
+    bos_id: Field[int | None] = Field()
+    eos_id: Field[int | None] = Field()
+    pad_id: Field[int | None] = Field()
+    adds_bos: Field[bool] = Field(False)
+    """The tokenizer puts BOS before a text unless it is told not to."""
+    chat_template: Field[str] = Field("")
+    stop_ids: Field[Sequence[int] | None] = Field()
+    """The tokenizer's EOS, and the others at which the model says that it ends."""
+    ignored_stop_ids: Field[Sequence[int]] = Field(())
+    """Those at which this run's generation does not end."""
+    untrained_stop_ids: Field[Sequence[int]] = Field(())
+    """Those that a frozen output layer cannot tell from another token, or from the mean of all."""
+    embedding_size: Field[int | None] = Field()
+    unknown_ids: Field[Sequence[int]] = Field(())
+    """The batch's ids, also in its padding, that are sure to reach an embedding which has no row for them."""
 
 
 Baseline = Literal["group", "batch", "other", "own"]

@@ -90,9 +90,9 @@ def pairs(
     return cls(table(rows), tokenizer or proof.tokenizer(), length, keys, **{"num_processors": None} | options)
 
 
-def sft(rows, length=32, *, chat=False, output_key="output", cls=SFTDataset, **options):
+def sft(rows, length=32, *, chat=False, output_key="output", cls=SFTDataset, tokenizer=None, **options):
     keys = strategy(input_key="input", output_key=output_key, apply_chat_template=chat)
-    return cls(table(rows), proof.tokenizer(), length, keys, num_processors=None, **options)
+    return cls(table(rows), tokenizer or proof.tokenizer(), length, keys, num_processors=None, **options)
 
 
 def unpaired(rows):

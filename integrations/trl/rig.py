@@ -56,8 +56,8 @@ def classes(name):
     return getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
 
 
-def load(head="CausalLM"):
-    return getattr(transformers, f"AutoModelFor{head}").from_pretrained(proof.model_folder(head))
+def load(head="CausalLM", *tokenizer):
+    return getattr(transformers, f"AutoModelFor{head}").from_pretrained(proof.model_folder(head, *tokenizer))
 
 
 def build(name, rows, *, given=None, cls=None, model=None, **settings):
@@ -130,6 +130,13 @@ def finish(trainer):
 def training(name, rows, **settings):
     """An action for integrations.proof. `rows` may be a function, for a stream."""
     return lambda: finish(build(name, rows() if callable(rows) else rows, **settings))
+
+
+def with_tokenizer(name, rows, tokenizer, given=None, **settings):
+    """`training`, on a model that was made for that tokenizer."""
+    head = "SequenceClassification" if name == "Reward" else "CausalLM"
+    given = {"processing_class": tokenizer} | (given or {})
+    return training(name, rows, given=given, **{"model": lambda: load(head, tokenizer)} | settings)
 
 
 def scored(name, rewards, *, group=4, **settings):

@@ -278,5 +278,4 @@ def test_check_with_other_column_names_and_a_null(tmp_path, capfd):
     result = checking.counts(capfd, checking.write_jsonl(tmp_path / "d.jsonl", rows), "trl-dpo", 32, *flags)
     assert (result["usable"], result["examples"]) == (2, {"identical-pair": [1]})
     broken = checking.write_jsonl(tmp_path / "e.jsonl", [*rows, rows[0] | {"bad": None}])
-    code, _, err = checking.check(capfd, broken, "trl-dpo", 32, *flags)
-    assert (code, err) == (2, "rlguard check: trl crashes on this data: column 'bad' is null in row 3\n")
+    assert checking.counts(capfd, broken, "trl-dpo", 32, *flags)["examples"]["malformed-row"] == [3]

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    options = parser.parse_args(arguments)
+    options = check.parse(parser, sys.argv[1:] if arguments is None else list(arguments))
     try:
         code: int = _COMMANDS[options.name].execute(options)
         sys.stdout.flush()

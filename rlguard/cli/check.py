@@ -1,37 +1,38 @@
-"""Find out how much of a dataset survives a tokenizer and a length, on a CPU."""
+"""Check a training command up to its first step, or find out how much of a dataset survives a length."""
 
 import argparse
-import json
-import sys
-from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
 
-from rlguard.cli._quiet import silenced
-from rlguard.preflight import survey
+from rlguard.cli import _check_command, _check_file
 from rlguard.preflight.job import TARGETS, Job
-from rlguard.rules import malformed_row
-from rlguard.runtime.log import printable
+from rlguard.runtime.errors import InputError
 
-_ENOUGH = Fraction(99, 100)
-_BAR = 20
+_FOR_COMMANDS = ("command", "max_loss", "json")
 _COLUMNS = {
-    "prompt": ("input", "prompt, if there is one; for openrlhf-sft, input"),
+    "prompt": ("input", "prompt, if there is one; for OpenRLHF's sft and ppo, input"),
     "chosen": (None, "chosen"),
     "rejected": (None, "rejected"),
     "completion": ("output", "completion; for openrlhf-sft, output"),
-    "text": ("messages", "messages or text (trl-sft)"),
+    "label": (None, "label (trl-kto)"),
+    "text": ("messages", "messages or text (trl-sft, verl-sft)"),
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "rlguard check [--max-loss PERCENT] [--json] -- COMMAND...\n"
+        "       rlguard check DATA... --for TARGET --tokenizer NAME --max-length N[,N...] [options]"
+    )
+    parser.set_defaults(parser=parser, command=None)
     add = parser.add_argument
-    add("data", metavar="DATA", help="a JSON Lines, JSON, Parquet or CSV file, a saved dataset's folder, or a hub name")
-    add("--for", dest="target", required=True, type=str.lower, choices=TARGETS, help="whose preparation to run")
-    add("--tokenizer", required=True, metavar="NAME", help="a hub name or a folder")
-    add("--max-length", required=True, type=_lengths, metavar="N[,N...]", help="the length limits to try")
-    add("--chat-template", action="store_true", help="apply the tokenizer's chat template (TRL and verl do so unasked)")
+    add("data", nargs="*", metavar="DATA", help="JSON Lines, JSON, Parquet or CSV files, globs, folders, or a hub name")
+    add("--for", dest="target", type=str.lower, choices=TARGETS, help="whose preparation to run")
+    add("--tokenizer", metavar="NAME", help="a hub name or a folder")
+    add("--max-length", type=_lengths, metavar="N[,N...]", help="the length limits to try")
+    add("--chat-template", action="store_true", help="apply the tokenizer's chat template (only OpenRLHF needs this)")
     add("--max-loss", type=_share, metavar="PERCENT", help="such as 5%%; exit 1 if more is lost at any of the lengths")
+    add("--keep", metavar="FILE", help="write the usable rows here")
+    add("--rejects", metavar="FILE", help="write the other rows here, each with its rule")
     add("--sample", type=_positive, metavar="N", help="check N random rows")
     add("--seed", type=int, default=0, help="for --sample; default: 0")
     add("--split", default="train", help="for a folder or hub name with splits; default: train")
@@ -45,9 +46,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     openrlhf.add_argument("--multiturn", action="store_true", help="as in train_sft")
 
 
+def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """What follows `--` is a command, unless --for shows that it names files."""
+    end = arguments.index("--") if arguments[:1] == ["check"] and "--" in arguments else None
+    if end is not None and not (options := parser.parse_args(arguments[:end])).target:
+        options.command = arguments[end + 1 :]
+        return options
+    return parser.parse_args(arguments)
+
+
 def execute(options: argparse.Namespace) -> int:
+    if options.command is not None:
+        if not options.command:
+            raise InputError("no command; try `rlguard check -- python train.py`")
+        blank = vars(options.parser.parse_args([]))
+        if any(value != blank.get(name, value) for name, value in vars(options).items() if name not in _FOR_COMMANDS):
+            raise InputError("a command has its own settings, so only --max-loss and --json go before the --")
+        return _check_command.execute(options.command, options.max_loss, options.json)
+    needed = {"DATA": options.data, "--for": options.target, "--tokenizer": options.tokenizer}
+    if lacking := [name for name, given in (needed | {"--max-length": options.max_length}).items() if not given]:
+        options.parser.error(f"the following arguments are required: {', '.join(lacking)}; or give -- COMMAND")
     job = Job(
-        data=options.data,
+        sources=options.data,
         target=options.target,
         tokenizer=options.tokenizer,
         lengths=options.max_length,
@@ -58,54 +78,10 @@ def execute(options: argparse.Namespace) -> int:
         seed=options.seed,
         input_template=options.input_template,
         multiturn=options.multiturn,
+        keep=options.keep,
+        rejects=options.rejects,
     )
-    with silenced() as stderr:
-        outcome = survey.run(job, progress=stderr)
-    rows, results = outcome["rows"], outcome["results"]
-    outcome["recommended_max_length"] = next(
-        (result["max_length"] for result in results if Fraction(result["usable"], rows) >= _ENOUGH), None
-    )
-    print(json.dumps(outcome) if options.json else "\n".join(map(printable, _lines(job, outcome))))
-    if options.max_loss is None:
-        return 0
-    over = [str(each["max_length"]) for each in results if Fraction(rows - each["usable"], rows) > options.max_loss]
-    if over:
-        print(
-            f"rlguard check: more than {float(options.max_loss) * 100:g}% is lost at {', '.join(over)}", file=sys.stderr
-        )
-    return 1 if over else 0
-
-
-def _lines(job: Job, outcome: dict[str, Any]) -> Iterator[str]:
-    rows, results = outcome["rows"], outcome["results"]
-    size = (
-        f"a sample of {rows} of {outcome['total_rows']} rows (seed {job.seed})"
-        if outcome["sampled"]
-        else f"{rows} rows"
-    )
-    yield f"{job.data}: {size}, columns {', '.join(outcome['columns'].values())}"
-    yield f"{job.target} on {outcome['framework']}, with {job.tokenizer}"
-    yield ""
-    yield f"{'length':>8}{'usable':>9}{'':<{_BAR + 13}}lost"
-    for result in results:
-        usable = result["usable"]
-        bar = ("#" * (usable * _BAR // rows)).ljust(_BAR, ".")
-        lost = ", ".join(f"{count} {rule}" for rule, count in result["lost"].items()) or "none"
-        # Rounded down, so that 100% means every row.
-        yield f"{result['max_length']:>8}{usable:>9}  [{bar}] {usable * 1000 // rows / 10:5.1f}%  {lost}"
-    if any(result["lost"] for result in results):
-        yield from ("", "Rows to look at, counted from 0:")
-    for result in results:
-        for rule, examples in result["examples"].items():
-            yield f"  at {result['max_length']}, {rule}: {', '.join(map(str, examples))}"
-            yield from (f"      {cause}" for cause in result["causes"][rule])
-    if any(malformed_row.RULE.name in result["lost"] for result in results):
-        yield "A guarded run stops at malformed rows. The other counts assume that you remove them."
-    yield ""
-    if best := outcome["recommended_max_length"]:
-        yield f"The shortest of these lengths that keeps 99% is {best}."
-    else:
-        yield "None of these lengths keeps 99%."
+    return _check_file.execute(job, options.max_loss, options.json)
 
 
 def _positive(text: str) -> int:

@@ -38,10 +38,7 @@ def execute(options: argparse.Namespace) -> int:
         folder = Path(chosen.log_dir if chosen.log_dir and kept else scratch)
         chosen.log_dir = str(folder)
         earlier = set(_records.files_in(folder))
-        inherited = {name: value for name, value in os.environ.items() if name not in settings.VARIABLES}
-        # The command may use another interpreter, which lacks the .pth file.
-        python_path = children.with_site_folder(os.environ.get("PYTHONPATH", ""))
-        code = _run(command, inherited | chosen.variables() | {"PYTHONPATH": python_path})
+        code = _run(command, children.variables_for(chosen))
         try:
             summary = report.as_text(_records.merge(set(_records.files_in(folder)) - earlier), messages=False)
         except InputError as error:  # the command's exit code matters more than the summary

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rlguard.runtime import policy
+
 FITTING_IN_A_ROW = 200
 MOST_TRIED = 2000
 _PER_MESSAGE = 64
@@ -17,13 +19,13 @@ class Search:
     """Every row that might be too long was tried."""
 
 
-def search(sizes: Iterable[int], limit: int, is_too_long: Callable[[int], bool]) -> Search:
+def search(sizes: Iterable[int], limit: int, is_too_long: Callable[[int], bool], most: int = MOST_TRIED) -> Search:
     """`sizes` bounds each row's tokens. The largest rows go first, so a healthy dataset is soon left alone."""
     suspects = sorted((-size, row) for row, size in enumerate(sizes) if size > limit)
     rows: list[int] = []
     fitting = 0
     for tried, (_, row) in enumerate(suspects):
-        if fitting == FITTING_IN_A_ROW or tried == MOST_TRIED:
+        if (fitting == FITTING_IN_A_ROW or tried == most) and not policy.is_collecting():
             return Search(sorted(rows), complete=False)
         if is_too_long(row):
             rows.append(row)

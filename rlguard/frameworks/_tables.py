@@ -19,8 +19,28 @@ def is_stream(dataset: object) -> bool:
 
 
 def cells(table: Any, column: str) -> Iterator[Any]:
+    # Where a column's types are mixed, later releases of `datasets` keep JSON, which only they decode.
+    if "Json(" in repr(table.features[column]) and len(table):
+        for rows in table.with_format(None).select_columns([column]).iter(CHUNK):
+            yield from rows[column]
+        return
     for chunk in _chunks(table, [column]):
         yield from chunk[column].to_pylist()
+
+
+def rows_of(table: Any, numbers: Sequence[int], columns: Sequence[str]) -> list[dict[str, Any]]:
+    """Those of the columns that the table has, without the user's transform."""
+    plain = table.with_format(None).select_columns([name for name in columns if name in table.column_names])
+    return [plain[int(number)] for number in numbers]
+
+
+def lengths(table: Any, column: str) -> Any:
+    """Of each row's list, as a numpy array."""
+    import numpy as np
+    import pyarrow.compute as pc
+
+    parts = [pc.list_value_length(chunk[column]).fill_null(0).to_numpy() for chunk in _chunks(table, [column])]
+    return np.concatenate(parts) if parts else np.zeros(0, dtype=int)
 
 
 def arrays(table: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from rlguard.preflight.job import Job
+from rlguard.preflight.job import PROMPTS_ONLY, Job
 from rlguard.rules.base import quoted
 from rlguard.runtime.errors import InputError
+
+_VERL_ANSWERS = ("response", "answer", "completion")
 
 
 def choose(job: Job, present: Sequence[str]) -> dict[str, str]:
@@ -22,8 +24,17 @@ def choose(job: Job, present: Sequence[str]) -> dict[str, str]:
             )
         return role in chosen
 
-    if job.target == "verl":
+    if job.target in PROMPTS_ONLY:
+        pick("prompt", *["input"] * (job.framework == "openrlhf"), "prompt")
+    elif job.target == "verl-sft" and not _has_answer_column(job, present):
+        pick("text", "messages")
+    elif job.target == "verl-sft":
+        pick("prompt", "prompt", "question")
+        pick("completion", *_VERL_ANSWERS)
+    elif job.target == "trl-kto" and "chosen" not in job.columns and ("chosen" not in present or "label" in present):
         pick("prompt", "prompt")
+        pick("completion", "completion")
+        pick("label", "label")
     elif job.target == "openrlhf-sft":
         pick("prompt", *(["input", "prompt", "messages"] if "text" not in job.columns else [job.columns["text"]]))
         pick("completion", "output", "completion", required=not job.chat_template)
@@ -40,3 +51,8 @@ def choose(job: Job, present: Sequence[str]) -> dict[str, str]:
     if len(set(chosen.values())) < len(chosen):
         raise InputError(f"one column cannot have two roles: {chosen}")
     return chosen
+
+
+def _has_answer_column(job: Job, present: Sequence[str]) -> bool:
+    unasked = "text" not in job.columns and "messages" not in present
+    return "completion" in job.columns or (unasked and any(name in present for name in _VERL_ANSWERS))

@@ -1,65 +1,138 @@
-"""Loads the user's data through `datasets`, writing only to a scratch folder."""
+"""Loads the user's data as one table of `datasets`, writing only to a scratch folder."""
 
+import contextlib
 import glob
+import itertools
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlguard.frameworks._tables import CHUNK
+from rlguard.preflight import files, text_rows
+from rlguard.preflight.files import File
+from rlguard.rules.base import quoted
 from rlguard.runtime.errors import InputError
 
-_TEXT = {"encoding": "utf-8-sig"}
-_FORMATS: dict[str, tuple[str, dict[str, str]]] = {
-    ".jsonl": ("json", _TEXT),
-    ".ndjson": ("json", _TEXT),
-    ".json": ("json", _TEXT),
-    ".csv": ("csv", _TEXT),
-    ".tsv": ("csv", _TEXT | {"sep": "\t"}),
-    ".parquet": ("parquet", {}),
-}
-_EXPECTED = {
-    "json": " as UTF-8 JSON, one object a line or one array, with one type in each column",
-    "csv": " as UTF-8 with a header line and then rows, separated by commas (.csv) or tabs (.tsv)",
-}
+
+@dataclass
+class Part:
+    name: str
+    table: Any
+    file: File | None = None
+    """None for a saved dataset, or one from the hub."""
 
 
-def check_source(source: str) -> None:
-    """What can be said before the slow imports."""
-    path = Path(source)
-    if path.is_file():
-        if path.suffix.lower() not in _FORMATS:
-            raise InputError(f"cannot tell the format of {source}; its name must end in {', '.join(_FORMATS)}")
-        with path.open("rb") as file:
-            if not any(block.strip(b"\xef\xbb\xbf \t\r\n[]") for block in iter(lambda: file.read(4096), b"")):
-                raise InputError(f"{source} is empty")
-    elif not path.is_dir() and (path.suffix.lower() in _FORMATS or source.count("/") > 1 or source[:1] in "./~"):
-        raise InputError(f"{source} does not exist")
-
-
-def load(source: str, split: str, scratch: Path) -> Any:
+def load(sources: Sequence[File | Path | str], split: str, scratch: Path) -> list[Part]:
     import datasets
 
-    path = Path(source)
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    parts: dict[object, Part] = {}
+    for source in sources:
+        if isinstance(source, str) or (isinstance(source, Path) and files.is_saved_dataset(source)):
+            parts[source] = Part(str(source), _dataset(source, split))
+            continue
+        for file in [source] if isinstance(source, File) else files.in_folder(source, split, scratch):
+            if file.path.resolve() not in parts:
+                parts[file.path.resolve()] = Part(
+                    str(file.path), _file(file, Path(tempfile.mkdtemp(dir=scratch))), file
+                )
+    return [part for part in parts.values() if part.table is not None and len(part.table)]
+
+
+def joined(parts: Sequence[Part], columns: Collection[str]) -> Any:
+    """`columns` are those that the trainer reads."""
+    import datasets
+
+    for part in parts:
+        if lacking := [column for column in columns if column not in part.table.column_names]:
+            raise InputError(f"{part.name} has no column {quoted(lacking[:1])}, which {parts[0].name} has")
+        mixed = [column for column in columns if type(part.table.features[column]).__name__ == "Json"]
+        if mixed and part.file and part.file.kind == "json":
+            text_rows.refuse_mixed_types(part.file, mixed)
     try:
-        if path.is_file():
-            builder, options = _FORMATS[path.suffix.lower()]
-            files = glob.escape(str(path.absolute()))
-            table = datasets.load_dataset(builder, data_files=files, split="train", cache_dir=str(scratch), **options)
-        elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            table = datasets.load_from_disk(source)
-        else:
-            table = datasets.load_dataset(source, split=split, cache_dir=str(scratch) if path.exists() else None)
+        return datasets.concatenate_datasets([part.table for part in parts]) if len(parts) > 1 else parts[0].table
     except Exception as error:
-        lead = f"cannot read {source}" if path.exists() else f"{source} is no file here, and did not load from the hub"
-        expected = _EXPECTED.get(_FORMATS[path.suffix.lower()][0], "") if path.is_file() else ""
-        raise InputError(f"{lead}{expected}: {one_line(error.__cause__ or error)}") from None
-    if isinstance(table, dict):
-        if split not in table:
-            raise InputError(f"{source} has no split {split!r}; choose one of {', '.join(table)} with --split")
-        table = table[split]
-    if not len(table):
-        raise InputError(f"{source} is empty")
-    return table.with_format(None)
+        other = next((part for part in parts if part.table.features != parts[0].table.features), parts[-1])
+        raise InputError(f"{other.name} has other types than {parts[0].name}: {one_line(error)}") from None
+
+
+@contextlib.contextmanager
+def as_parquet(table: Any, scratch: Path) -> Iterator[Path]:
+    """For a framework that reads files itself. Its cache goes with the file."""
+    import datasets
+
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+        cache, datasets.config.HF_DATASETS_CACHE = datasets.config.HF_DATASETS_CACHE, folder
+        try:
+            table.to_parquet(f"{folder}/shard.parquet")
+            yield Path(folder, "shard.parquet")
+        finally:
+            datasets.config.HF_DATASETS_CACHE = cache
 
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
+
+
+def _dataset(source: Path | str, split: str) -> Any:
+    import datasets
+
+    try:
+        saved = isinstance(source, Path)
+        table = datasets.load_from_disk(str(source)) if saved else datasets.load_dataset(source, split=split)
+    except Exception as error:
+        lead = f"cannot read {source}" if saved else f"{source} is no file here, and did not load from the hub"
+        raise InputError(f"{lead}: {one_line(error.__cause__ or error)}") from None
+    if isinstance(table, dict):
+        if split not in table:
+            raise InputError(f"{source} has no split {split!r}; choose one of {', '.join(table)} with --split")
+        table = table[split]
+    return table.with_format(None)
+
+
+def _file(file: File, scratch: Path) -> Any:
+    """None if it has no rows."""
+    try:
+        return _csv(file, scratch) if file.kind == "csv" else _through_datasets(file, scratch)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {file.path}: {one_line(error.__cause__ or error)}") from None
+
+
+def _csv(file: File, scratch: Path) -> Any:
+    """Every cell is text, also one such as NA or 007. Only an empty one is null."""
+    import datasets
+    import pyarrow as pa
+
+    rows = ({name: cell or None for name, cell in row.cells.items()} for row in text_rows.of(file))
+    if not (chunk := list(itertools.islice(rows, CHUNK))):
+        return None
+    schema, path = pa.schema(dict.fromkeys(chunk[0], pa.string())), str(scratch / "rows.arrow")
+    with pa.ipc.new_stream(path, schema) as writer:
+        while chunk:
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
+            chunk = list(itertools.islice(rows, CHUNK))
+    return datasets.Dataset.from_file(path)
+
+
+def _through_datasets(file: File, scratch: Path) -> Any:
+    import datasets
+
+    path = scratch / f"plain{file.suffix}" if file.compression else file.path.absolute()
+    if file.compression:
+        with file.open() as packed, path.open("wb") as plain:
+            shutil.copyfileobj(packed, plain)
+    with path.open("rb") as plain:
+        if files.is_blank(plain):
+            return None
+    options = {"data_files": glob.escape(str(path)), "split": "train", "cache_dir": str(scratch)}
+    try:
+        return datasets.load_dataset(file.kind, **options, **{"encoding": "utf-8-sig"} if file.kind == "json" else {})
+    except Exception:
+        if file.kind == "json":  # its own error gives no line
+            text_rows.refuse_mixed_types(file)
+        raise

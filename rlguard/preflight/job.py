@@ -1,18 +1,28 @@
 """What the user asked to check."""
 
-from collections.abc import Callable
+import importlib.util
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-TARGETS = ("openrlhf-rm", "openrlhf-dpo", "openrlhf-sft", "trl-dpo", "trl-reward", "trl-sft", "verl")
+from rlguard.rules.base import Fault, listing
 
-Prepare = Callable[[Any, int], None]
-"""Runs the framework on a table at a length limit."""
+TARGETS = (
+    *(f"openrlhf-{kind}" for kind in ("rm", "dpo", "sft", "ppo")),
+    *(f"trl-{kind}" for kind in ("dpo", "reward", "sft", "kto", "grpo")),
+    "verl",
+    "verl-sft",
+    "skyrl",
+)
+PROMPTS_ONLY = ("openrlhf-ppo", "trl-grpo", "verl", "skyrl")
+
+Prepare = Callable[[Any, int], Sequence[Fault]]
+"""Runs the framework on a table at a length limit. Gives the faults that no guard has reported on the way."""
 
 
 @dataclass(frozen=True)
 class Job:
-    data: str
+    sources: list[str]
     target: str
     tokenizer: str
     lengths: list[int]
@@ -24,10 +34,23 @@ class Job:
     seed: int
     input_template: str | None
     multiturn: bool
+    keep: str | None
+    rejects: str | None
+
+    @property
+    def data(self) -> str:
+        """What a message calls it."""
+        return listing(self.sources)
 
     @property
     def framework(self) -> str:
         return self.target.partition("-")[0]
+
+    @property
+    def package(self) -> str | None:
+        """None if the framework is not installed."""
+        names = (self.framework, "skyrl_train") if self.framework == "skyrl" else (self.framework,)
+        return next((name for name in names if getattr(importlib.util.find_spec(name), "origin", None)), None)
 
     @property
     def kind(self) -> str:

@@ -1,7 +1,7 @@
 """Feeds the data to the framework shard by shard, and tallies what the guards report."""
 
+import heapq
 import importlib
-import importlib.util
 import os
 import random
 import tempfile
@@ -12,9 +12,17 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rlguard.frameworks import _tables
-from rlguard.preflight import columns, data
+from rlguard.preflight import columns, data, files, sorting
 from rlguard.preflight.job import Job, Prepare
-from rlguard.rules import dropped_rows, empty_dataset, identical_pair, malformed_row, no_loss_tokens
+from rlguard.rules import (
+    cut_text,
+    dropped_rows,
+    empty_dataset,
+    identical_pair,
+    malformed_row,
+    no_loss_tokens,
+    template_mismatch,
+)
 from rlguard.rules.base import Fault, listing, quoted
 from rlguard.runtime import agent, policy, registry, releases
 from rlguard.runtime.errors import GuardError, InputError
@@ -23,55 +31,89 @@ from rlguard.runtime.settings import Settings
 SHARD = 2000
 """Rows at a time. Some releases hold a whole dataset's text in memory."""
 _EXAMPLES = 5
-_COUNTED = {rule.name for rule in (dropped_rows.RULE, identical_pair.RULE, no_loss_tokens.RULE)}
+_COUNTED = {rule.name for rule in (cut_text.RULE, dropped_rows.RULE, identical_pair.RULE, no_loss_tokens.RULE)}
 
 
 @dataclass
 class _Tally:
-    lost: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[int]] = field(default_factory=dict)
+    rules: dict[int, str] = field(default_factory=dict)
+    """Of each row that is lost."""
     causes: dict[str, dict[str, None]] = field(default_factory=dict)
+    cut: set[int] = field(default_factory=set)
+    warnings: dict[str, Fault] = field(default_factory=dict)
 
-    def add(self, fault: Fault, rows: list[int]) -> None:
-        # A shard that lost every row is no empty dataset.
-        rule = (dropped_rows.RULE if fault.rule is empty_dataset.RULE else fault.rule).name
-        self.lost[rule] += len(rows)
-        self.examples[rule] = sorted([*self.examples.get(rule, []), *rows])[:_EXAMPLES]
-        self.causes.setdefault(rule, {}).update(dict.fromkeys(fault.details.get("reasons") or [fault.cause]))
+    def add(self, fault: Fault, numbers: Sequence[int]) -> None:
+        rows = [numbers[row] for row in fault.rows if numbers[row] not in self.rules]
+        if fault.fate == "cut":
+            self.cut.update(rows)
+        elif fault.fate == "lost" and rows:
+            # A shard that lost every row is no empty dataset.
+            rule = (dropped_rows.RULE if fault.rule is empty_dataset.RULE else fault.rule).name
+            self.rules |= dict.fromkeys(rows, rule)
+            self.causes.setdefault(rule, {}).update(dict.fromkeys(fault.details.get("reasons") or [fault.cause]))
+        elif fault.rule is template_mismatch.RULE:
+            self.warnings.setdefault(fault.cause, fault)
+
+    def result(self, length: int, size: int) -> dict[str, Any]:
+        lost, cut = Counter(self.rules.values()), self.cut - self.rules.keys()
+        return {
+            "max_length": length,
+            "usable": size - len(self.rules),
+            "whole": size - len(self.rules) - len(cut),
+            "cut": len(cut),
+            "cut_examples": heapq.nsmallest(_EXAMPLES, cut),
+            "lost": dict(lost.most_common()),
+            "examples": {
+                rule: heapq.nsmallest(_EXAMPLES, (row for row, own in self.rules.items() if own == rule))
+                for rule in lost
+            },
+            "causes": {rule: list(causes)[:3] for rule, causes in self.causes.items()},
+        }
 
 
 def run(job: Job, progress: TextIO) -> dict[str, Any]:
     try:
-        data.check_source(job.data)
+        sources = files.resolve(job.sources)
     except OSError as error:
-        raise InputError(f"cannot read {job.data}: {error.strerror}") from None
-    if getattr(importlib.util.find_spec(job.framework), "origin", None) is None:
+        raise InputError(f"cannot read {error.filename or job.data}: {error.strerror}") from None
+    outputs = sorting.outputs(job, sources)
+    if job.package is None:
         raise InputError(f"{job.framework} is not installed here; run this in the environment that trains")
     # The defaults, whatever the variables say: the question is what the data loses, not what a run does about it.
     agent.start(Settings("fix", {}, None))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory(prefix="rlguard-", ignore_cleanup_errors=True) as scratch:
         try:
-            return _survey(job, Path(scratch), progress)
+            if not (parts := data.load(sources, job.split, Path(scratch))):
+                raise InputError(f"{job.data} is empty")
+            sorting.refuse_lossy(outputs, parts)
+            roles = columns.choose(job, parts[0].table.column_names)
+            table = data.joined(parts, roles.values())
+            outcome, rules = _survey(job, table, roles, Path(scratch), progress)
         except ImportError as error:
             raise InputError(f"{job.framework} does not import here: {data.one_line(error)}") from None
+        sorting.write(outputs, parts, table, rules)
+    return outcome | {"files": [{"name": part.name, "rows": len(part.table)} for part in parts]}
 
 
-def _survey(job: Job, scratch: Path, progress: TextIO) -> dict[str, Any]:
+def _survey(
+    job: Job, table: Any, roles: dict[str, str], scratch: Path, progress: TextIO
+) -> tuple[dict[str, Any], dict[int, str]]:
+    """With the rule of each row that is lost at the first length."""
     from tqdm import tqdm
 
-    table = data.load(job.data, job.split, scratch)
-    roles = columns.choose(job, table.column_names)
     chats = [name for name in roles.values() if isinstance(_first(table, name), list)]
     if chats and job.framework == "openrlhf" and not job.chat_template:
         raise InputError(f"column {quoted(chats[:1])} holds lists of messages; pass --chat-template")
-    tokenizer = _tokenizer(job.tokenizer, needs_template=bool(job.chat_template or chats or job.target == "verl"))
+    needs_template = bool(job.chat_template or chats or job.framework in ("verl", "skyrl"))
     adapter = importlib.import_module(f"rlguard.preflight.for_{job.framework}")
-    prepare: Prepare = adapter.preparer(job, roles, tokenizer, scratch)
+    prepare: Prepare = adapter.preparer(job, roles, _tokenizer(job.tokenizer, needs_template), scratch)
 
     numbers: Sequence[int] = range(len(table))
     if job.sample and job.sample < len(table):
         numbers = sorted(random.Random(job.seed).sample(numbers, job.sample))
+    # It changes no count, and in a CSV it is text.
+    rows = table.remove_columns(["margin"] * ("margin" in table.column_names and "margin" not in roles.values()))
     tallies = {length: _Tally() for length in job.lengths}
     work = len(numbers) * len(tallies)
     with tqdm(total=work, desc="rlguard check", unit="row", file=progress, delay=3, leave=False, mininterval=1) as bar:
@@ -79,32 +121,27 @@ def _survey(job: Job, scratch: Path, progress: TextIO) -> dict[str, Any]:
             part = numbers[start : start + SHARD]
             with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
                 # `datasets` writes its caches beside a table's file, so the shard gets a file of its own.
-                shard = table.select(part).flatten_indices(cache_file_name=os.path.join(folder, "shard.arrow"))
+                shard = rows.select(part).flatten_indices(cache_file_name=os.path.join(folder, "shard.arrow"))
                 for length, tally in tallies.items():
                     _count(job, roles, shard, part, length, prepare, tally)
                     bar.update(len(part))
 
     first = tallies[job.lengths[0]]
-    if first.lost[malformed_row.RULE.name] == len(numbers):
+    if list(first.rules.values()).count(malformed_row.RULE.name) == len(numbers):
         raise InputError(f"no row of {job.data} is usable: {next(iter(first.causes[malformed_row.RULE.name]))}")
-    return {
+    warnings = {cause: fault for tally in tallies.values() for cause, fault in tally.warnings.items()}
+    outcome = {
         "rows": len(numbers),
-        "results": [
-            {
-                "max_length": length,
-                "usable": len(numbers) - tally.lost.total(),
-                "lost": dict(tally.lost.most_common()),
-                "examples": tally.examples,
-                "causes": {rule: list(causes)[:3] for rule, causes in tally.causes.items()},
-            }
-            for length, tally in tallies.items()
-        ],
+        "results": [tally.result(length, len(numbers)) for length, tally in tallies.items()],
         "total_rows": len(table),
         "sampled": len(numbers) < len(table),
         "target": job.target,
-        "framework": releases.label(job.framework),
+        "framework": releases.label(job.package or ""),
         "columns": roles,
+        "warnings": [{"rule": each.rule.name, "cause": each.cause, "fix": each.fix} for each in warnings.values()],
+        "length_applies": getattr(adapter, "has_limit", lambda _: True)(job),
     }
+    return outcome, first.rules
 
 
 def _count(
@@ -114,21 +151,19 @@ def _count(
     while numbers:
         with policy.collecting() as faults:
             try:
-                prepare(shard, length)
+                faults += prepare(shard, length)
             except GuardError:
-                if not faults[-1].rows:
-                    raise InputError(f"{faults[-1].what}: {faults[-1].cause}") from None
+                stop = faults[-1]
+                if not stop.rows or not (stop.fate or stop.rule is empty_dataset.RULE):
+                    raise InputError(f"{stop.what}: {stop.cause}; {stop.fix}") from None
             except Exception as error:
                 raise InputError(_why_it_crashed(job, roles, shard, numbers, error)) from None
-        statuses = [binding.status() for binding in registry.bindings_of(job.framework)]
+        statuses = [binding.status() for binding in registry.bindings_of(job.package or "")]
         if failed := [each for each in statuses if each.state == "failed" and _COUNTED.intersection(each.rules)]:
             raise InputError(f"cannot count: the guard on {failed[0].target} failed: {failed[0].reason}")
-        malformed = next((fault for fault in faults if fault.rule is malformed_row.RULE), None)
-        counted: set[int] = set()
+        malformed = next((fault for fault in faults if fault.rule is malformed_row.RULE and fault.rows), None)
         for fault in [malformed] if malformed else faults:
-            if rows := [row for row in fault.rows if row not in counted]:
-                counted.update(rows)
-                tally.add(fault, [numbers[row] for row in rows])
+            tally.add(fault, numbers)
         if not malformed:
             return
         rest = _tables.without(len(numbers), malformed.rows)

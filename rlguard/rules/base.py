@@ -9,6 +9,8 @@ from rlguard.events import Event
 from rlguard.rules.repairs import Repair, Request
 
 Action = Literal["warn", "fix", "raise"]
+EVAL_SET = "eval set"
+"""How a fault's `where` begins if its rows are not for training."""
 Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
 
 
@@ -47,6 +49,7 @@ class Symptom(enum.Enum):
     NO_GRADIENT = enum.auto()
     NO_MOVEMENT = enum.auto()
     FLAT_REWARDS = enum.auto()
+    NO_STOP = enum.auto()
 
 
 @dataclasses.dataclass(slots=True)
@@ -73,6 +76,10 @@ class Fault:
     """Any other fault that all ranks find alike, so that one of them prints it."""
     rows_are_gone: bool = False
     """The framework has removed them from the dataset."""
+    fate: Literal["", "lost", "cut"] = ""
+    """What becomes of those rows of the dataset. Lost rows are dropped, or teach nothing."""
+    complete: bool = True
+    """False if the search for such rows ended early."""
     variant: str = ""
     """Tells apart faults at one place that are no repeats of each other."""
     anywhere: bool = False

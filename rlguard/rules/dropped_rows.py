@@ -39,6 +39,7 @@ def check(lost: dict[Reason, list[int]], size: int, where: str = "") -> Fault | 
         rows=rows,
         dataset_size=size,
         rows_are_gone=True,
+        fate="lost",
         cause=cause,
         fix=fix,
         details=counts(lost),

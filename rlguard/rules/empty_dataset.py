@@ -26,6 +26,7 @@ def _emptied(lost: dict[dropped_rows.Reason, list[int]], size: int, *, fatal: bo
         rows=sorted(row for rows in lost.values() for row in rows),
         dataset_size=size,
         rows_are_gone=gone,
+        fate="lost" if gone else "",
         cause=cause,
         fix=fix,
         details=dropped_rows.counts(lost),

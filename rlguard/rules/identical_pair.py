@@ -49,6 +49,7 @@ def check(
         fix=fix,
         details=dropped_rows.counts(reasons) if len(reasons) > 1 else {},
         repair=Repair(drop, f"dropped; {size - len(pairs)} remain", drops_rows=True) if drop else None,
+        fate="lost" if drop else "",
         users_code=users_code,
         explains=[Symptom.NO_GRADIENT] * (len(pairs) == size),
     )

@@ -9,16 +9,22 @@ RULE = Rule(
     "datasets",
     summary="A row is null or of the wrong type",
     problem="A column that the trainer reads is missing or null, or holds messages where text is expected, "
-    "or the reverse. Or an environment makes a row's prompt too long to answer.",
+    "or the reverse. Or its messages are in ShareGPT's form, with 'from', 'value' and 'gpt'. "
+    "Or an environment makes a row's prompt too long to answer.",
     harm="The run crashes when it reaches the row, perhaps hours in, or trains on text such as 'User: None'.",
-    response="Stops, and names the column and the rows. It only warns where a step-wise SkyRL run may go on without "
-    "the long prompt.",
+    response="Stops, and names the column and the rows. It only warns where the run may go on: TRL's chat template "
+    "renders the row somehow, the run may end before it, or step-wise SkyRL does without the long prompt.",
     advice="Mend or remove the rows, correct the column name, or switch the chat template on or off to suit the data.",
     reports=("https://github.com/verl-project/verl/issues/3272",),
 )
 
 NULL = "is null"
 NOT_MESSAGES = "is not a list of messages"
+NO_CONTENT = "has a message with no 'content'"
+FROM_AND_VALUE = "has ShareGPT's keys 'from' and 'value'"
+GPT_ROLE = "has ShareGPT's role 'gpt', which the chat template does not name"
+_TO_ROLES = "rename the roles 'human' and 'gpt' to 'user' and 'assistant'"
+_FIXES = {FROM_AND_VALUE: f"rename those keys to 'role' and 'content', and {_TO_ROLES}", GPT_ROLE: _TO_ROLES}
 
 
 def chat_problem(value: Any) -> str | None:
@@ -29,10 +35,12 @@ def chat_problem(value: Any) -> str | None:
         return NOT_MESSAGES
     if not value:
         return "has no messages"
+    if any(message.get("role") is None and message.get("from") is not None for message in value):
+        return FROM_AND_VALUE
     if any(message.get("role") is None for message in value):
         return "has a message with no 'role'"
     if any(message.get("content") is None and not message.get("tool_calls") for message in value):
-        return "has a message with no 'content'"
+        return NO_CONTENT
     return None
 
 
@@ -50,7 +58,8 @@ def found(column: str, rows: Sequence[int], problem: str, size: int | None, fix:
         rows=rows,
         dataset_size=size,
         cause=f"{quoted([column])} {problem}",
-        fix=fix or "mend or remove these rows",
+        fate="lost",
+        fix=fix or _FIXES.get(problem, "mend or remove these rows"),
         details={"column": column},
         variant=column,
     )

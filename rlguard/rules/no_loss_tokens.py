@@ -9,11 +9,11 @@ RULE = Rule(
     "datasets",
     summary="A row has no token to learn from",
     problem="Every label of a supervised row is masked: the prompt fills the length limit, the text is empty, "
-    "or no turn has the role 'assistant'.",
+    "no turn has the role 'assistant', or a collator looks for a marker that never occurs.",
     harm="Such rows give a loss of 0 or NaN. If all are like this, the run saves an unchanged or a ruined model.",
     response="Warns with the rows, and stops if no row has any. Judged from a sample of batches, it only warns. "
     "Packed rows are judged before packing.",
-    advice="Raise the length limit, remove empty rows, or rename the answering role to 'assistant'.",
+    advice="Raise the length limit, remove empty rows, rename the answering role to 'assistant', or mend the marker.",
     reports=("https://github.com/huggingface/trl/issues/3927",),
 )
 
@@ -36,6 +36,8 @@ def check(
         where=where,
         rows=rows,
         dataset_size=size,
+        fate="lost",
+        complete=complete,
         cause=cause,
         fix=fix,
         default="raise" if may_stop and len(rows) == size else "warn",
@@ -45,16 +47,18 @@ def check(
 
 @RULE.on(Tokens)
 def check_sample(tokens: Tokens) -> Iterator[Fault]:
-    masks = () if tokens.surveyed else tokens.loss_mask or ()
+    if RULE.name in tokens.surveyed or tokens.teaches == "rollouts":
+        return
+    masks = tokens.loss_mask or ()
     if rows := [row for row, mask in enumerate(masks) if not any(mask)]:
         full = all(len(masks[row]) == tokens.limit for row in rows)
-        setting = tokens.names.get("max_length")
+        setting, maker = tokens.names.get("max_length"), tokens.names.get("mask_maker", "the dataset")
         yield Fault(
             RULE,
             what=f"{len(rows)} of {len(masks)} rows in a batch have no token that counts in the loss",
             rows=rows,
-            cause=f"masked tokens fill {setting}={tokens.limit}" if full else "their loss mask is 0 throughout",
-            fix=f"raise {setting}" if full else "check how the dataset and the collator make the loss mask",
+            cause=f"masked tokens fill {setting}={tokens.limit}" if full else f"{maker} masks all their labels",
+            fix=f"raise {setting}" if full else f"check how {maker} finds the answer",
             explains=[Symptom.NAN_LOSS, *[Symptom.NO_GRADIENT] * (len(rows) == len(masks))],
         )
 

@@ -43,7 +43,8 @@ class Unit:
 
     def is_on(self) -> bool:
         active = settings.active
-        if active is None or self.failure or (self.rules and not any(map(active.is_on, self.rules))):
+        needed = active and (not self.rules or any(map(active.is_on, self.rules)) or settings.REHEARSAL_FOLDER)
+        if not needed or self.failure:
             return False
         self.on_under = active
         return True

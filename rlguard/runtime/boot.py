@@ -13,6 +13,10 @@ def boot() -> None:
     _booted = True
     from rlguard.runtime import agent, settings
 
+    if settings.REHEARSAL_FOLDER:
+        from rlguard.runtime import rehearsal
+
+        rehearsal.arm()
     if settings.switched_off(os.environ):
         return
     chosen = settings.resolve(os.environ)

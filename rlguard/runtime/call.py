@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+from rlguard.events import RowCount
 from rlguard.rules.base import Fault, Rule
 from rlguard.rules.repairs import Edits, set_attribute
 from rlguard.runtime import layers, runs, settings
@@ -117,6 +118,10 @@ class Call(abc.ABC):
     def rows_lost(self, owner: object) -> Counter[str]:
         return runs.of(owner).lost.copy()
 
+    def row_count(self, owner: object, size: int | None) -> RowCount:
+        """Of the training set of that trainer, or of that dataset, which has `size` rows if none were lost."""
+        return runs.of(owner).census.count(size)
+
     def wants(self, rule: Rule) -> bool:
         """False if the user switched the rule off, so that a costly check can be spared."""
         return settings.active is not None and settings.active.is_on(rule.name)
@@ -133,10 +138,14 @@ class Call(abc.ABC):
                 yield frame
             frame = frame.f_back
 
+    def crashed_frames(self) -> list[FrameType]:
+        """Those that the exception has come through, outermost first."""
+        return [frame for frame, _ in traceback.walk_tb(self._error.__traceback__ if self._error else None)]
+
     def crash_locals(self) -> Mapping[str, Any]:
         """The local variables of the original, and of the functions defined in it, as they were when it raised."""
         own = _code_in(self.function.__code__)
-        frames = [frame for frame in self._crashed_frames() if frame.f_code in own]
+        frames = [frame for frame in self.crashed_frames() if frame.f_code in own]
         return {name: value for frame in frames for name, value in frame.f_locals.items()}
 
     def crashed_in_own_code(self) -> bool:
@@ -144,7 +153,7 @@ class Call(abc.ABC):
         return any(
             frame.f_globals is self.function.__globals__
             or frame.f_globals.get("__name__", "").partition(".")[0] == self.target.package
-            for frame in self._crashed_frames()[-1:]
+            for frame in self.crashed_frames()[-1:]
         )
 
     def with_arguments(self, **changes: Any) -> Edits:
@@ -177,9 +186,6 @@ class Call(abc.ABC):
             else:
                 kwargs[name] = value
         return tuple(args), kwargs
-
-    def _crashed_frames(self) -> list[FrameType]:
-        return [frame for frame, _ in traceback.walk_tb(self._error.__traceback__ if self._error else None)]
 
 
 def _code_in(code: CodeType) -> list[CodeType]:

@@ -8,7 +8,7 @@ from rlguard.events import Event, FieldFailed
 from rlguard.rules import catalogue
 from rlguard.rules.base import Check, Fault, Rule, Verified
 from rlguard.rules.repairs import Edits, Remedy, Repair
-from rlguard.runtime import log, policy, record, settings
+from rlguard.runtime import log, policy, record, rehearsal, settings
 
 Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
 
@@ -23,6 +23,8 @@ def rules_for(events: Iterable[type[Event]], supplied: Sequence[str]) -> list[Ru
 
 def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
     """True if a repair was applied."""
+    if settings.REHEARSAL_FOLDER:
+        rehearsal.see(event)
     repaired = False
     for check in _switched_on(type(event), catalogue.CHECKS, settings.active):
         if (check.needs and check.needs not in event._given) or check in _broken:

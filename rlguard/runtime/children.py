@@ -27,6 +27,12 @@ def export(settings: Settings) -> None:
         _put(name, value)
 
 
+def variables_for(settings: Settings) -> dict[str, str]:
+    """All of those of a command that is to run with these settings. Its interpreter may lack the .pth file."""
+    inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+    return inherited | settings.variables() | {"PYTHONPATH": with_site_folder(os.environ.get("PYTHONPATH", ""))}
+
+
 def restore() -> None:
     for name in _exported:
         _put(name, _users_value(name))

@@ -9,7 +9,7 @@ from typing import Any
 from rlguard.events import Event
 from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import causes, ledger, log, repairing, settings, wording
+from rlguard.runtime import causes, ledger, log, rehearsal, repairing, settings, wording
 from rlguard.runtime.errors import GuardError
 from rlguard.runtime.host import Host
 from rlguard.runtime.runs import Run
@@ -70,10 +70,14 @@ def judge(fault: Fault, scene: Scene) -> bool:
     if fault.rows_are_gone:
         scene.run.lost["framework"] += len(fault.rows)
     action = action_for(fault, settings.active) if settings.active else "off"
+    if fault.fate and action != "off":
+        scene.run.census.add(fault)
     if fault.symptom:
         fault = causes.traced(fault, scene.run, scene.host)
     if action == "raise":
-        raise GuardError(_report(fault, scene, action, "stopped the run")()[0], rule=fault.rule.name)
+        message = _report(fault, scene, action, "stopped the run")()[0]
+        rehearsal.end("stop")
+        raise GuardError(message, rule=fault.rule.name)
     if action == "fix" and fault.repair:
         return _repair(fault, fault.repair, scene)
     if action != "off":
@@ -87,11 +91,16 @@ def collecting() -> Iterator[list[Fault]]:
     """Hand the faults, with all their rows, to the caller instead of the log."""
     global _collected
     faults: list[Fault] = []
-    _collected = faults
+    outer, _collected = _collected, faults
     try:
         yield faults
     finally:
-        _collected = None
+        _collected = outer
+
+
+def is_collecting() -> bool:
+    """Then the user has asked for exact counts, whatever they cost."""
+    return _collected is not None
 
 
 def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 MODE, RULES, LOG_DIR = VARIABLES = ("RLGUARD", "RLGUARD_RULES", "RLGUARD_LOG_DIR")
+REHEARSAL = "_RLGUARD_REHEARSAL"
+"""Private. `rlguard check -- COMMAND` sets it to the folder from which it reads what the command's processes saw."""
+REHEARSAL_FOLDER = os.environ.get(REHEARSAL)
 MODES = ("fix", "warn", "strict")
 ACTIONS = ("off", "warn", "fix", "raise")
 _SYNONYMS = {"1": "fix", "true": "fix", "on": "fix", "0": "off", "false": "off"}
@@ -33,7 +36,7 @@ class Settings:
     def variables(self) -> dict[str, str]:
         """The variables that give another process these settings."""
         rules = ",".join(f"{name}={action}" for name, action in sorted(self.rules.items()))
-        values = {MODE: self.mode, RULES: rules, LOG_DIR: self.log_dir}
+        values = {MODE: self.mode, RULES: rules, LOG_DIR: self.log_dir, REHEARSAL: REHEARSAL_FOLDER}
         return {name: value for name, value in values.items() if value}
 
 
@@ -73,7 +76,7 @@ def resolve(
         ambient_rules = _parse_rules(variables.get(RULES, ""))
     except ValueError as error:
         _complain(RULES, error, mode or (ambient_mode := "warn"))
-    folder = variables.get(LOG_DIR) if log_dir is None else log_dir
+    folder = REHEARSAL_FOLDER or (variables.get(LOG_DIR) if log_dir is None else log_dir)
     return Settings(mode or ambient_mode, ambient_rules | (rules or {}), _absolute(folder) if folder else None)
 
 

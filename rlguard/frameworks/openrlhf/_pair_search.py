@@ -1,11 +1,10 @@
 """Finds exactly the rows for which `dataset[i]` has equal ids and masks on both sides, faster than reading each."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rlguard.frameworks import _callers
+from rlguard.frameworks import _callers, _vocabulary
 from rlguard.frameworks.openrlhf import _own_items
 from rlguard.frameworks.openrlhf._byte_screen import ByteScreen
 
@@ -29,7 +28,7 @@ class Found(NamedTuple):
 
 
 def identical_rows(dataset: Any) -> Found:
-    with _tokenizer_left_as_found(dataset.tokenizer):
+    with _vocabulary.left_as_found(dataset.tokenizer):
         if _callers.defined_in(dataset.__getitem__, "openrlhf"):
             return Found(_search(dataset))
         if twin := _own_items.Twin.of(dataset):
@@ -161,21 +160,3 @@ def _chunks(dataset: Any) -> Iterator[range]:
             rows = range(start, min(start + _CHUNK, size))
             yield rows
             bar.update(len(rows))
-
-
-@contextlib.contextmanager
-def _tokenizer_left_as_found(tokenizer: Any) -> Iterator[None]:
-    """Its truncation setting is saved with the model, and having used threads makes it warn at every fork."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    truncation, padding = (backend.truncation, backend.padding) if backend else (None, None)
-    unset = "TOKENIZERS_PARALLELISM" not in os.environ
-    if unset:
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    try:
-        yield
-    finally:
-        if unset:
-            del os.environ["TOKENIZERS_PARALLELISM"]
-        if backend:
-            backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
-            backend.enable_padding(**padding) if padding else backend.no_padding()

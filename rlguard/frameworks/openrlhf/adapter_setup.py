@@ -52,6 +52,7 @@ def prompt_loader(call: Call) -> Steps:
         Setup(
             tokenizer=getattr(dataset, "tokenizer", None),
             dataset_size=len(dataset),
+            rows=call.row_count(dataset, len(dataset)),
             samples_per_row=layout.samples,
             batch_size=layout.batch,
             micro_batch_size=None if layout.dynamic else layout.micro_batch,

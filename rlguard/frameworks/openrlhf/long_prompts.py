@@ -1,10 +1,13 @@
 """Prompts that the RL loop cuts, and the Tokens of its first batches."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from rlguard.events import Tokens
-from rlguard.frameworks import _callers, _first_batches, _long_rows
-from rlguard.frameworks.openrlhf import _loop
+from rlguard.frameworks import _callers, _first_batches, _vocabulary
+from rlguard.frameworks._first_batches import MOST_ROWS, FirstBatches
+from rlguard.frameworks.openrlhf import _loop, _prompt_limit
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.rules import cut_text
 from rlguard.runtime.call import Call
@@ -16,45 +19,38 @@ def prompt_set(call: Call) -> Steps:
     if not _loop.is_prompt_set(call):
         return
     dataset, args = call["replay_buffer"], call.instance.args
-    if not _is_surveyed(dataset, args, dataset.tokenizer):
-        return
-    prompts, limit = dataset.prompts, _limit(args, dataset.tokenizer)
-    if limit.tokens < 0 and prompts:
-        cause = f"{limit.setting} is {limit.tokens}, so each loses its first {-limit.tokens} tokens"
-        yield cut_text.no_room(len(prompts), cause, limit.fix)
-    elif limit.tokens > 0:  # at 0, OpenRLHF's slice happens to keep the whole prompt
-        sizes = (_long_rows.most_tokens(prompt) if isinstance(prompt, str) else 0 for prompt in prompts)
-        found = _long_rows.search(
-            sizes, limit.tokens, lambda row: len(_ids(dataset.tokenizer, prompts[row])) > limit.tokens
-        )
-        yield cut_text.in_dataset("prompt", found.rows, len(prompts), limit, complete=found.complete)
+    if _is_surveyed(dataset, args, dataset.tokenizer):
+        yield _prompt_limit.survey(dataset, args)
 
 
 @guard(_loop.MAKE_BATCH, emits=[Tokens], reads=["rollout_samples"], run_of=instance)
 def first_batches(call: Call) -> Steps:
-    if not _first_batches.include(call):
+    first = FirstBatches.kept_in(call.memory(call.instance))
+    if first.done or not call["rollout_samples"]:
         return
-    args, tokenizer, samples = call.instance.strategy.args, call.instance.tokenizer, call["rollout_samples"]
-    limit = _limit(args, tokenizer).tokens
-
-    def texts() -> list[str]:
-        return [prompt for sample in samples for prompt in sample.prompts]
+    args, processor, samples = call.instance.strategy.args, call.instance.tokenizer, call["rollout_samples"]
+    limit, tokenizer = _prompt_limit.of(args, processor).tokens, _vocabulary.tokenizer_in(processor)
+    prompts, responses, masks = zip(*itertools.islice(_rollouts(samples), MOST_ROWS), strict=True)
+    texts = [prompt for sample in samples for prompt in sample.prompts][:MOST_ROWS]
 
     def cut() -> list[bool]:
         """An agent may show the model something else, so only the prompt's own tail counts."""
-        pairs = zip(_prompt_ids(samples), texts(), strict=True)
         return [
-            len(ids) == limit and isinstance(text, str) and _is_tail(ids, _ids(tokenizer, text)) for ids, text in pairs
+            len(ids) == limit and isinstance(text, str) and _is_tail(ids, _vocabulary.encode(tokenizer, text))
+            for ids, text in zip(prompts, texts, strict=True)
         ]
 
     yield Emit(
         Tokens(
+            **_first_batches.joined(prompts, responses, masks),
+            **_vocabulary.fields(processor),
+            teaches="rollouts",
             step=_loop.step(call),
-            ids=lambda: _prompt_ids(samples),
             cut=cut,
             limit=limit,
-            surveyed=lambda: _is_surveyed(_loop.prompt_set(call), args, tokenizer),
-            source_rows=lambda: _loop.source_rows(call, texts()),
+            last=first.count(len(prompts)),
+            surveyed=lambda: [cut_text.RULE.name] * _is_surveyed(_loop.prompt_set(call), args, processor),
+            source_rows=lambda: _loop.source_rows(call, texts),
             names={"max_length": flag("data.max_len")},
         )
     )
@@ -66,33 +62,15 @@ def _is_surveyed(dataset: Any, args: Any, tokenizer: Any) -> bool:
     return not own_items and not value(args, "train.agent_func_path") and not hasattr(tokenizer, "image_processor")
 
 
-def _limit(args: Any, tokenizer: Any) -> cut_text.Limit:
-    if (own := getattr(args, "prompt_max_len", None)) is not None:  # up to 0.8
-        side = "start" if getattr(tokenizer, "truncation_side", "") == "left" else "end"
-        return cut_text.Limit(own, "--prompt_max_len", f"OpenRLHF cuts off their {side}", "raise --prompt_max_len")
-    total, answer = flag("data.max_len"), flag("rollout.max_new_tokens")
-    length, reserved = value(args, "data.max_len"), value(args, "rollout.max_new_tokens")
-    if reserved is None:
-        effect = "OpenRLHF cuts off their start and leaves one token for the answer"
-        return cut_text.Limit(length - 1, f"{total}={length} less 1", effect, f"raise {total}")
-    setting = f"{total}={length} less {answer}={reserved}"
-    return cut_text.Limit(
-        length - reserved, setting, "OpenRLHF cuts off their start", f"raise {total}, or lower {answer}"
-    )
-
-
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    return list(getattr(tokenizer, "tokenizer", tokenizer)(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-
 def _is_tail(ids: list[int], whole: list[int]) -> bool:
     return len(whole) > len(ids) and whole[-len(ids) :] == ids
 
 
-def _prompt_ids(samples: list[Any]) -> list[list[int]]:
-    """The action mask ends where the sequence does."""
-    return [
-        (ids[: len(ids) - len(mask) + int(mask.long().argmax())] if mask.any() else ids).tolist()
-        for sample in samples
-        for ids, mask in zip(sample.sequences, sample.action_mask, strict=True)
-    ]
+def _rollouts(samples: list[Any]) -> Iterator[tuple[list[int], list[int], list[bool]]]:
+    """Each prompt and response, and the response's mask. The action mask ends where the sequence does."""
+    for sample in samples:
+        for ids, mask in zip(sample.sequences, sample.action_mask, strict=True):
+            counted = mask.nonzero().flatten().tolist() or [len(mask)]
+            start = len(ids) - len(mask) + counted[0]
+            own = mask[counted[0] : counted[-1] + 1].tolist()
+            yield ids[:start].tolist(), ids[start : start + len(own)].tolist(), own

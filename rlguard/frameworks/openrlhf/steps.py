@@ -3,6 +3,7 @@
 from collections.abc import Sized
 from typing import Any
 
+from rlguard.frameworks.openrlhf import _offline
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.rules import empty_dataset, zero_steps
 from rlguard.rules.base import Fault
@@ -15,12 +16,7 @@ _STRATEGY = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy"
 
 
 @guard(
-    "openrlhf.trainer.rm_trainer:RewardModelTrainer.fit",
-    "openrlhf.trainer.dpo_trainer:DPOTrainer.fit",
-    "openrlhf.trainer.sft_trainer:SFTTrainer.fit",
-    Target("openrlhf.trainer.kto_trainer:KTOTrainer.fit", None),
-    Target("openrlhf.trainer.kd_trainer:KDTrainer.fit", None),
-    Target("openrlhf.trainer.prm_trainer:ProcessRewardModelTrainer.fit", None),
+    *_offline.FIT,
     rules=RULES,
     reads=["args", "consumed_samples", "num_update_steps_per_epoch"],
     run_of=instance,

@@ -1,9 +1,9 @@
-"""The Setup and the Steps of SkyRL's RL trainers, in the trainer's process. Every backend reports its norm there."""
+"""The Steps of SkyRL's RL trainers, in the trainer's process. Every backend reports its norm there."""
 
 import math
 from typing import Any
 
-from rlguard.events import Setup, Step
+from rlguard.events import Step
 from rlguard.frameworks import _gap
 from rlguard.frameworks.skyrl._layout import backend, both
 from rlguard.runtime.call import Call
@@ -14,16 +14,13 @@ _GAP = "minibatch_rollout_logprobs_abs_diff_mean"
 
 @guard(
     *both("trainer:RayPPOTrainer.train_critic_and_policy"),
-    emits=[Setup, Step],
+    emits=[Step],
     supplies=["gradient_norm", "absolute_gap"],
     reads=["data"],
     run_of=instance,
 )
 def training(call: Call) -> Steps:
     trainer, data = call.instance, call["data"]
-    if not call.memory(trainer):
-        call.memory(trainer)["has begun"] = True
-        yield Emit(_setup(trainer))
     engine, policy = data.get("rollout_logprobs"), data.get("action_log_probs")
     if engine is not None and policy is not None:
         call.notes["has the gap"] = True
@@ -62,14 +59,3 @@ def _gap_event(trainer: Any, gap: dict[str, Any]) -> Emit:
     plain = _gap.is_plain(sampling) and not getattr(sampling, "additional_kwargs", None)
     lagging = any("Async" in cls.__name__ for cls in type(trainer).__mro__)
     return Emit(Step(step=trainer.global_step, **gap, plain_sampling=plain, lagging=lagging))
-
-
-def _setup(trainer: Any) -> Setup:
-    settings, samples = trainer.cfg.trainer, trainer.cfg.generator.n_samples_per_prompt
-    return Setup(
-        tokenizer=trainer.tokenizer,
-        dataset_size=lambda: len(trainer.train_dataset),
-        samples_per_row=samples,
-        batch_size=settings.policy_mini_batch_size * samples,
-        micro_batch_size=settings.micro_train_batch_size_per_gpu,
-    )

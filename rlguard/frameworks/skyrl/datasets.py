@@ -1,22 +1,30 @@
 """Prompt sets that are filtered, empty, or smaller than a batch."""
 
 from collections.abc import Sized
+from typing import Any
 
-from rlguard.frameworks import _callers, _filters
+from rlguard.frameworks import _callers, _filters, _tables
 from rlguard.frameworks.skyrl._layout import PACKAGES, both
-from rlguard.rules import dropped_rows, empty_dataset, zero_steps
+from rlguard.rules import dropped_rows, empty_dataset, malformed_row, zero_steps
 from rlguard.rules.base import Fault
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import ATTEMPT, RUN, Steps, guard, instance
+from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
 _LENGTH = "trainer.max_prompt_length"
 _GONE = "the data is empty, or the length filter dropped every prompt"
 
 
-@guard(*both("dataset.dataset:PromptDataset.__init__"), rules=[dropped_rows.RULE, empty_dataset.RULE], run_of=instance)
+@guard(
+    *both("dataset.dataset:PromptDataset.__init__"),
+    rules=[dropped_rows.RULE, empty_dataset.RULE, malformed_row.RULE],
+    run_of=instance,
+)
 def length_filter(call: Call) -> Steps:
     with _filters.watching(call.target.package) as filters:
-        yield RUN
+        yield ATTEMPT
+    if call.error is not None:
+        yield from (_unreadable(call.instance.prompt_key, each.before) for each in filters if each.after is None)
+        return
     reason = dropped_rows.too_long("the prompt", _LENGTH, call.instance.max_prompt_length)
     for filtered in filters:
         # Whether an empty set is fatal shows when the trainer gets it.
@@ -59,6 +67,14 @@ def trainer_sets(call: Call) -> Steps:
             # With resampling, the run may end before the step that evaluates.
             fatal=settings.eval_before_train or settings.algorithm.dynamic_sampling.type is None,
         )
+
+
+def _unreadable(column: str, table: Any) -> Fault | None:
+    if column not in table.column_names:
+        fault = malformed_row.missing_column(column, table.column_names, "")
+        fault.fix = f"rename one of them to {column!r}"
+        return fault
+    return malformed_row.check_column(column, map(malformed_row.chat_problem, _tables.cells(table, column)), len(table))
 
 
 def _check_training_set(dataset: Sized, batch_size: int) -> Fault | None:

@@ -8,13 +8,14 @@ from typing import Any
 from rlguard.frameworks import _callers, _filters, _tables
 from rlguard.frameworks._filters import Filtered
 from rlguard.frameworks.trl import _origin
+from rlguard.rules.base import EVAL_SET
 from rlguard.runtime.call import Call
 
 TRAIN = "training set"
 
 
 def eval_label(key: str) -> str:
-    return "eval set" if key == "eval" else f"eval set {key!r}"
+    return EVAL_SET if key == "eval" else f"{EVAL_SET} {key!r}"
 
 
 @dataclass
@@ -38,9 +39,7 @@ def watching_filters(
 
 def of(trainer: Any, filters: Sequence[Filtered]) -> list[Split]:
     """`filters` are those that TRL ran meanwhile: one for each table, in this order, or none."""
-    evals = getattr(trainer, "eval_dataset", None)
-    splits = [Split(TRAIN, getattr(trainer, "train_dataset", None))]
-    splits += [Split(eval_label(key), each) for key, each in _by_key(evals).items()]
+    splits = labelled(getattr(trainer, "train_dataset", None), getattr(trainer, "eval_dataset", None))
     tables = [split for split in splits if _tables.is_table(split.dataset)]
     sizes = [None if each.after is None else len(each.after) for each in filters]
     if not _origin.is_stock(trainer, "_prepare_dataset") or (
@@ -52,6 +51,14 @@ def of(trainer: Any, filters: Sequence[Filtered]) -> list[Split]:
         for split, filtered in zip(tables, filters, strict=False):
             split.source_rows = filtered.source_rows
     return splits
+
+
+def labelled(training: Any, evals: Any) -> list[Split]:
+    return [Split(TRAIN, training), *(Split(eval_label(key), each) for key, each in _by_key(evals).items())]
+
+
+def is_plain_table(dataset: Any) -> bool:
+    return _tables.is_table(dataset) and not own_transform(dataset)
 
 
 def own_collator(trainer: Any) -> str:

@@ -1,13 +1,14 @@
 """The Setup of every trainer of TRL's."""
 
+from collections.abc import Sized
 from typing import Any
 
 from rlguard.events import Head, Setup
 from rlguard.frameworks import _heads, _models
 from rlguard.frameworks.trl import _origin
-from rlguard.frameworks.trl._targets import in_transformers
+from rlguard.frameworks.trl._targets import in_transformers, stable
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import NOT_OURS, RUN, Emit, Steps, guard
+from rlguard.runtime.guard import NOT_OURS, RUN, Emit, Steps, guard, instance
 
 _NAMES = {
     "no_reference": "give no ref_model: TRL then switches the adapter off for the reference",
@@ -43,6 +44,8 @@ def training_begins(call: Call) -> Steps:
             reward_heads=lambda: _reward_heads(call, trainer),
             tokenizer=trainer.processing_class,
             dataset_size=lambda: _origin.rows_in(trainer.train_dataset),
+            rows=lambda: call.row_count(trainer, _rows_given(call, trainer)),
+            steps=trainer.state.max_steps or None,
             samples_per_row=getattr(trainer, "num_generations", 1),
             batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks,
             micro_batch_size=args.per_device_train_batch_size,
@@ -60,6 +63,18 @@ def training_begins(call: Call) -> Steps:
 def model_is_loaded(call: Call) -> Steps:
     yield RUN
     _heads.note_loading(call)
+
+
+@training_begins.also(stable("SFT", "__init__"), reads=["train_dataset"], run_of=instance)
+def before_packing(call: Call) -> Steps:
+    call.memory(call.instance)["rows given"] = _origin.rows_in(call["train_dataset"])
+    yield None
+
+
+def _rows_given(call: Call, trainer: Any) -> int | None:
+    if getattr(trainer.args, "packing", False):
+        return call.memory(trainer).get("rows given")
+    return len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
 
 
 def _reward_models(trainer: Any) -> list[Any]:

@@ -1,55 +1,22 @@
 """Preference pairs, compared by the ids that the trainer has already made."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from rlguard.frameworks import _tables
 from rlguard.frameworks.trl import _origin, _splits
+from rlguard.frameworks.trl._pairs import LAYOUTS, Truncation, columns_in, dpo_truncation
 from rlguard.frameworks.trl._splits import TRAIN, Split
 from rlguard.frameworks.trl._targets import COLLATOR, in_transformers, moved, stable
 from rlguard.rules import empty_dataset, identical_pair
-from rlguard.rules.dropped_rows import Reason
 from rlguard.rules.repairs import Edits, set_attribute
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import NOT_OURS, RUN, Steps, guard, instance
 
-# Chosen, rejected, and the prompt where it is kept apart. CPO's and ORPO's labels cover both model types.
-_LAYOUTS = (
-    ("chosen_labels", "rejected_labels"),
-    ("chosen_ids", "rejected_ids", "prompt_ids"),
-    ("chosen_input_ids", "rejected_input_ids", "prompt_input_ids"),
-    ("input_ids_chosen", "input_ids_rejected"),
-)
 # With these losses an identical pair has no gradient. Any other may still learn from it.
 _MARGIN_LOSSES = {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "apo_zero", "udpo"}
 _DPO_LOSS = ("get_batch_loss_metrics", "dpo_loss", "concatenated_forward", "concatenated_inputs")
 _SAME_TEXT = ("chosen", "rejected")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Truncation:
-    limit: int | None = None
-    """What is cut after the dataset is built, from prompt and answer together."""
-    keep_end: bool = False
-    answer_limit: int | None = None
-    """Up to 0.28, DPO also cuts each answer while it builds the dataset."""
-
-    def reason(self, row: Mapping[str, Any]) -> Reason | None:
-        """None unless the model would see the same tokens twice."""
-        import numpy as np
-
-        columns = _columns(row)
-        if not columns:
-            return None
-        chosen, rejected = row[columns[0]], row[columns[1]]
-        if np.array_equal(chosen, rejected):
-            was_cut = len(chosen) == self.answer_limit
-            return identical_pair.cut("max_completion_length", len(chosen)) if was_cut else identical_pair.DUPLICATE
-        if not self.limit or len(columns) < 3:
-            return None
-        cut = slice(-self.limit, None) if self.keep_end else slice(max(self.limit - len(row[columns[2]]), 0))
-        return identical_pair.cut("max_length", self.limit) if np.array_equal(chosen[cut], rejected[cut]) else None
 
 
 @guard(
@@ -69,7 +36,7 @@ def identical_pairs(call: Call) -> Steps:
         yield RUN
     if not hasattr(trainer, "data_collator"):  # a subclass that puts off TRL's constructor
         return
-    truncation = _dpo_truncation(trainer) if call.target.class_name == "DPOTrainer" else _Truncation()
+    truncation = dpo_truncation(trainer) if call.target.class_name == "DPOTrainer" else Truncation()
     splits = _splits.of(trainer, filters)
     streamed = any(_tables.is_stream(split.dataset) for split in splits)
     call.memory(trainer.data_collator)["truncation"] = truncation if streamed else None
@@ -102,15 +69,15 @@ def customised_later(call: Call) -> Steps:
         yield identical_pair.dropped_too_early(len(whole) - len(kept), own, lambda: put_back)
 
 
-def _check_table(call: Call, split: Split, truncation: _Truncation) -> Steps:
+def _check_table(call: Call, split: Split, truncation: Truncation) -> Steps:
     trainer, table, size = call.instance, split.dataset, len(split.dataset)
-    if not (columns := _columns(table.column_names)):
+    if not (columns := columns_in(table.column_names)):
         return
     found = {row: why for row, ids in enumerate(_tables.arrays(table, columns)) if (why := truncation.reason(ids))}
     if not found:
         return
     rows = list(found)
-    if columns == list(_LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
+    if columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
         # CPO and ORPO cut while they build the dataset, but keep the texts.
         texts = zip(rows, *(_tables.cells(table.select(rows), side) for side in _SAME_TEXT), strict=True)
         cut = identical_pair.cut("max_length", trainer.max_length)
@@ -138,23 +105,6 @@ def _users_code(call: Call, table: Any) -> str:
         _origin.users_code(trainer, *_origin.LOSS, *_DPO_LOSS, *_origin.LOADER)
         or _splits.own_collator(trainer)
         or _splits.own_transform(table)
-    )
-
-
-def _columns(present: Any) -> list[str]:
-    layout = next((layout for layout in _LAYOUTS if layout[0] in present and layout[1] in present), ())
-    return [column for column in layout if column in present]
-
-
-def _dpo_truncation(trainer: Any) -> _Truncation:
-    if hasattr(trainer, "concatenated_forward"):
-        cutter = None if getattr(trainer, "is_encoder_decoder", False) else trainer.args
-    else:  # the collator truncates, and a user's own may not
-        cutter = trainer.data_collator if hasattr(trainer.data_collator, "truncation_mode") else None
-    return _Truncation(
-        getattr(cutter, "max_length", None),
-        getattr(cutter, "truncation_mode", None) == "keep_end",
-        getattr(trainer.args, "max_completion_length", None),
     )
 
 

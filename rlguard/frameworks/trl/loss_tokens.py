@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlguard.frameworks import _tables
-from rlguard.frameworks.trl import _origin, _splits
+from rlguard.frameworks.trl import _collation, _origin, _splits
+from rlguard.frameworks.trl._collation import Collation, cuts_into_chunks, is_packed
 from rlguard.frameworks.trl._splits import TRAIN, Split
 from rlguard.frameworks.trl._targets import COLLATOR, stable
 from rlguard.rules import no_loss_tokens
@@ -14,41 +15,7 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.guard import NOT_OURS, RUN, Steps, guard, instance
 from rlguard.runtime.targets import Target
 
-_IGNORED = -100
 _FIX = "raise max_length, and remove rows with an empty text or answer"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Collation:
-    """What TRL's own collator does to the labels. Its fields vary by release."""
-
-    masks: tuple[str, ...]
-    window: slice
-    cause: str
-    unpredicted: int = 1
-    """Nothing predicts a row's first token, unless the row before it runs on into it."""
-
-    @classmethod
-    def of(cls, collator: Any, args: Any) -> "_Collation":
-        masks: tuple[str, ...] = ()
-        if hasattr(collator, "completion_only_loss"):
-            masks = ("assistant_masks", "completion_mask") if collator.completion_only_loss else ("assistant_masks",)
-        limit = getattr(collator, "max_length", None)
-        keep_end = limit and getattr(collator, "truncation_mode", "") == "keep_end"
-        cause = f"every label is masked, or cut off by max_length={args.max_length}"
-        return cls(masks, slice(-limit, None) if limit and keep_end else slice(limit), cause)
-
-    def has_no_loss(self, row: Mapping[str, Any]) -> bool:
-        import numpy as np
-
-        labels = row.get("labels", row.get("input_ids"))
-        if labels is None:
-            return False
-        counts = np.asarray(labels) != _IGNORED
-        for mask in self.masks:
-            if row.get(mask) is not None:
-                counts &= np.asarray(row[mask])[: len(counts)] != 0
-        return not counts[self.window][self.unpredicted :].any()
 
 
 @guard(
@@ -63,23 +30,21 @@ def loss_tokens(call: Call) -> Steps:
     before_packing = call.notes["before packing"] = []
     with _splits.watching_filters(trainer) as filters:
         yield RUN
-    # Another collator makes its own labels, which the dataset does not show.
-    collator = getattr(trainer, "data_collator", None)
-    if type(collator).__name__ != "DataCollatorForLanguageModeling" or _splits.own_collator(trainer):
+    if not _collation.is_stock(trainer):
         return
-    args = trainer.args
-    collation = _Collation.of(collator, args)
+    args, collator = trainer.args, trainer.data_collator
+    collation = Collation.of(collator, args)
     splits = _splits.of(trainer, filters)
     streams = [split for split in splits if _tables.is_stream(split.dataset)]
     # A chunk of a longer text may rightly be all prompt.
-    judged = streams and not (_cuts_into_chunks(args) and any(_is_packed(args, split) for split in streams))
+    judged = streams and not (cuts_into_chunks(args) and any(is_packed(args, split) for split in streams))
     call.memory(collator)["collation"] = collation if judged else None
     for split in splits:
         if not _tables.is_table(split.dataset) or _splits.own_transform(split.dataset):
             continue
-        if not (before_packing and _is_packed(args, split)):
+        if not (before_packing and is_packed(args, split)):
             yield _check_table(args, split, split.dataset, collation)
-        elif _cuts_into_chunks(args):
+        elif cuts_into_chunks(args):
             whole = dataclasses.replace(collation, window=slice(None), unpredicted=0)
             yield _check_table(args, split, before_packing.pop(0), whole)
         else:
@@ -106,7 +71,7 @@ def streamed_rows(call: Call) -> Steps:
             yield no_loss_tokens.in_batch(cause=collation.cause, fix=_FIX)
 
 
-def _check_table(args: Any, split: Split, table: Any, collation: _Collation) -> Fault | None:
+def _check_table(args: Any, split: Split, table: Any, collation: Collation) -> Fault | None:
     ids = "labels" if "labels" in table.column_names else "input_ids"
     if ids not in table.column_names:
         return None
@@ -130,11 +95,3 @@ def _before_shuffling(rows: list[int], size: int, seed: int) -> list[int]:
 
     numbers = datasets.Dataset.from_dict({"row": range(size)}).shuffle(seed=seed)
     return sorted(_tables.cells(numbers.select(rows), "row"))
-
-
-def _is_packed(args: Any, split: Split) -> bool:
-    return bool(args.packing if split.label == TRAIN or args.eval_packing is None else args.eval_packing)
-
-
-def _cuts_into_chunks(args: Any) -> bool:
-    return getattr(args, "packing_strategy", "wrapped") in ("wrapped", "bfd_split")

@@ -13,8 +13,8 @@ BUFFER = "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer"
 class _Columns:
     """Those of some rows, as a mapping that a repair can edit."""
 
-    def __init__(self, batch: Any) -> None:
-        self._rows = {"keys": batch.keys, "partition_id": batch.partition_id}
+    def __init__(self, batch: Any, keys: list[str] | None = None) -> None:
+        self._rows = {"keys": keys or batch.keys, "partition_id": batch.partition_id}
 
     def fetch(self, *names: str) -> Any:
         import transfer_queue
@@ -41,10 +41,10 @@ def extra_infos(batch: Any) -> dict[str, Any]:
     return {}
 
 
-def cells(batch: Any, name: str) -> list[Any] | None:
-    """One column, in the order of the batch's keys."""
+def cells(batch: Any, name: str, keys: list[str] | None = None) -> list[Any] | None:
+    """One column, in the order of these keys or of all the batch's."""
     with contextlib.suppress(Exception):  # an agent loop of the user's need not fill it
-        column = _Columns(batch).fetch(name).pop(name)
+        column = _Columns(batch, keys).fetch(name).pop(name)
         return [row.tolist() for row in column.unbind()] if getattr(column, "is_nested", False) else column.tolist()
     return None
 

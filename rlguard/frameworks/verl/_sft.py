@@ -1,14 +1,35 @@
 """verl's supervised trainers. They are defined in the script that is run, which no import hook sees."""
 
+import copy
 from typing import Any
 
 from rlguard.frameworks import _callers
+from rlguard.runtime.targets import Target
 
 _READERS = ("__getitem__", "_build_messages", "_process_single_message", "_process_message_tokens")
+CONSTRUCTORS = (
+    "verl.utils.dataset.multiturn_sft_dataset:MultiTurnSFTDataset.__init__",
+    Target("verl.utils.dataset.sft_dataset:SFTDataset.__init__", None),
+)
 
 
 def is_trainer(candidate: object) -> bool:
     return any(cls.__name__.endswith("SFTTrainer") for cls in type(candidate).__mro__)
+
+
+def chat(dataset: Any, row: int) -> Any:
+    """Older releases keep the arrays that pandas gives, and unwrap a single message."""
+    messages = dataset.messages[row]
+    return (
+        list(messages) if getattr(messages, "ndim", 0) == 1 else [messages] if isinstance(messages, dict) else messages
+    )
+
+
+def with_limit(dataset: Any, tokens: int) -> Any:
+    """A twin that shares the rows, and cuts them elsewhere."""
+    twin = copy.copy(dataset)
+    twin.max_length, twin.truncation = tokens, "right"
+    return twin
 
 
 def is_surveyed(dataset: Any) -> bool:

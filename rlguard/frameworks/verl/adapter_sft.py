@@ -3,10 +3,14 @@
 from typing import Any
 
 from rlguard.events import Setup, Split, Tokens
-from rlguard.frameworks import _callers, _first_batches
+from rlguard.frameworks import _callers, _embeddings, _vocabulary
+from rlguard.frameworks._embeddings import LateIds
+from rlguard.frameworks._first_batches import FirstBatches, unpadded
 from rlguard.frameworks.verl import _sft, _trainer
+from rlguard.rules import cut_text, no_loss_tokens, unknown_token
+from rlguard.runtime import settings
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import NOT_OURS, Emit, Steps, Unwatched, guard, instance
+from rlguard.runtime.guard import ATTEMPT, NOT_OURS, Emit, Steps, Unwatched, guard, instance
 from rlguard.runtime.targets import Target
 
 _BATCH, _MICRO, _RANKS = "data.train_batch_size", "data.micro_batch_size_per_gpu", "the data-parallel size"
@@ -29,10 +33,11 @@ def training_begins(call: Call) -> Steps:
     yield Emit(
         Setup(
             dataset_size=len(loader.dataset),
+            rows=call.row_count(loader.dataset, len(loader.dataset)),
             batch_size=loader.batch_size * ranks,
             micro_batch_size=micro,
             data_parallel_size=ranks,
-            steps=len(loader) * config.trainer.total_epochs if config.trainer.total_epochs else None,
+            steps=_steps(loader, config),
             sizes={_BATCH: loader.batch_size * ranks, _MICRO: micro or 1, _RANKS: ranks},
             splits=[Split((_BATCH,), (_RANKS, _MICRO), harm, True, (_MICRO, _BATCH))] if fixed else (),
             names={"batch_size": _BATCH},
@@ -40,9 +45,16 @@ def training_begins(call: Call) -> Steps:
     )
 
 
+def _steps(loader: Any, config: Any) -> int | None:
+    epochs, most = config.trainer.total_epochs, _trainer.setting(config, "trainer.total_training_steps")
+    return min(len(loader) * epochs, most or len(loader) * epochs) if epochs else None
+
+
 @guard(
     Target("verl.workers.engine_workers:TrainingWorker.train_batch", "0.7.1"),
+    rules=[unknown_token.RULE],
     emits=[Tokens],
+    supplies=["unknown_ids"],
     reads=["data"],
     run_of=instance,
 )
@@ -50,21 +62,33 @@ def first_batches(call: Call) -> Steps:
     data = call["data"]
     if "responses" in data or "loss_mask" not in data:  # RL comes here too
         yield NOT_OURS
-    if not _first_batches.include(call):
-        return
-    trainer = _trainer.of(call)
-    yield Emit(
-        Tokens(
-            ids=lambda: _unpadded(data, "input_ids"),
-            loss_mask=lambda: [list(map(bool, row)) for row in _unpadded(data, "loss_mask")],
-            limit=_trainer.setting(trainer, "config.data.max_length"),
-            surveyed=_sft.is_surveyed(getattr(trainer, "train_dataset", None)),
-            names={"max_length": "data.max_length"},
+    memory, model = call.memory(call.instance), getattr(call.instance.engine, "module", None)
+    config, first = call.instance.model_config, FirstBatches.kept_in(memory)
+    if "late" not in memory:
+        memory["late"] = LateIds(model, ahead=0)
+    memory["late"].see([data["input_ids"]])
+    if not first.done:
+        trainer, attention = _trainer.of(call), data.get("attention_mask", None)
+        ids, masks = (unpadded(data[name], attention) for name in ("input_ids", "loss_mask"))
+        limit, surveyed = (
+            _trainer.setting(trainer, "config.data.max_length"),
+            _sft.is_surveyed(getattr(trainer, "train_dataset", None)),
         )
-    )
-
-
-def _unpadded(data: Any, name: str) -> list[list[int]]:
-    if data[name].is_nested or "attention_mask" not in data:
-        return [row.tolist() for row in data[name].unbind()]
-    return [row[kept].tolist() for row, kept in zip(data[name], data["attention_mask"].bool(), strict=True)]
+        yield Emit(
+            Tokens(
+                **_vocabulary.fields(config.tokenizer, config.generation_config),
+                **_embeddings.fields(model, config.tokenizer, [data["input_ids"]], as_it_is=True),
+                ids=ids,
+                loss_mask=[[bool(each) and at > 0 for at, each in enumerate(mask)] for mask in masks],
+                teaches="answers" if any(1 in mask and mask.index(1) > 1 for mask in masks) else "text",
+                limit=limit,
+                cut=[len(row) == limit for row in ids],
+                # A row that fills the limit need not have been cut, so only the survey says so.
+                surveyed=[cut_text.RULE.name] + [no_loss_tokens.RULE.name] * surveyed,
+                shuffled=True,
+                last=first.count(len(ids)) or bool(settings.REHEARSAL_FOLDER),
+                names={"max_length": "data.max_length"},
+            )
+        )
+    yield ATTEMPT
+    yield memory["late"].explain(call, config.tokenizer, {})

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlguard.frameworks import _callers, _long_rows, _tables
 from rlguard.frameworks.verl import _prompts, _trainer
+from rlguard.frameworks.verl._names import DIES_ON_IT
 from rlguard.rules import cut_text
 from rlguard.runtime import layers
 from rlguard.runtime.call import Call
@@ -84,7 +85,7 @@ def _cuts_itself(dataset: Any) -> bool:
 
 def _own_effect(dataset: Any) -> str:
     if dataset.truncation == "error":
-        return "with data.truncation=error the run dies when it reaches one"
+        return DIES_ON_IT
     return "verl cuts off their " + {"left": "start", "right": "end"}.get(dataset.truncation, "middle")
 
 

@@ -1,25 +1,23 @@
 """Rows of verl's supervised datasets that are too long, or have nothing to learn from."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
-from rlguard.frameworks import _callers, _long_rows
+from rlguard.frameworks import _callers, _long_rows, _vocabulary
 from rlguard.frameworks.verl import _sft, _trainer
-from rlguard.rules import cut_text, no_loss_tokens
+from rlguard.frameworks.verl._names import DIES_ON_IT
+from rlguard.rules import cut_text, malformed_row, no_loss_tokens, stop_token
 from rlguard.rules.base import Fault, quoted
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
-from rlguard.runtime.targets import Target
 
 _SETTING = "data.max_length"
 
 
 @guard(
-    "verl.utils.dataset.multiturn_sft_dataset:MultiTurnSFTDataset.__init__",
-    Target("verl.utils.dataset.sft_dataset:SFTDataset.__init__", None),
-    rules=[no_loss_tokens.RULE, cut_text.RULE],
+    *_sft.CONSTRUCTORS,
+    rules=[no_loss_tokens.RULE, cut_text.RULE, stop_token.RULE, malformed_row.RULE],
     run_of=instance,
     users_code=lambda call: _callers.first_override(call.instance, ("__init__",), "verl"),
 )
@@ -29,6 +27,7 @@ def survey(call: Call) -> Steps:
     if not _sft.is_surveyed(dataset):
         return
     size, setting = len(dataset), f"{_SETTING}={dataset.max_length}"
+    yield _numbered(dataset, _malformed(call))
     found = _too_long(dataset)
     refuses = dataset.truncation == "error"
     unanswered = _unanswered(dataset)
@@ -37,7 +36,7 @@ def survey(call: Call) -> Steps:
     )
     yield _numbered(dataset, _without_loss(unanswered, filled, size, setting, found.complete))
     if refuses:
-        effect = "with data.truncation=error the run dies when it reaches one"
+        effect = DIES_ON_IT
     else:
         # Without padding, verl cuts the end whichever side is asked for.
         start = dataset.truncation == "left" and getattr(dataset, "pad_mode", "") != "no_padding"
@@ -46,6 +45,26 @@ def survey(call: Call) -> Steps:
     rows = found.rows if refuses else sorted(set(found.rows) - {*filled, *unanswered})
     fatal = refuses and _trainer.reads_every_row(call)
     yield _numbered(dataset, cut_text.in_dataset("row", rows, size, limit, complete=found.complete, fatal=fatal))
+    if not refuses and len(found.rows) == size and rows and not any(_keeps_a_stop(dataset, row) for row in rows):
+        yield stop_token.all_cut(size, f"each is cut at {setting}", f"raise {_SETTING}")
+
+
+def _malformed(call: Call) -> Fault | None:
+    """A template may do without a message's content."""
+    dataset = call.instance
+    chats = (_sft.chat(dataset, row) for row in range(len(getattr(dataset, "messages", ()))))
+    problems = (None if each == malformed_row.NO_CONTENT else each for each in map(malformed_row.chat_problem, chats))
+    fault = malformed_row.check_column(getattr(dataset, "messages_key", ""), problems, len(dataset))
+    if fault and not _trainer.reads_every_row(call):
+        fault.default = "warn"
+    return fault
+
+
+def _keeps_a_stop(dataset: Any, row: int) -> bool:
+    """Any special token may be one, as the model is not known here. The older dataset marks the place before it."""
+    item, special = dataset[row], _vocabulary.special_tokens(dataset.tokenizer)
+    ids = item["input_ids"].tolist()[not hasattr(dataset, "messages") :]
+    return any(loss and each in special for each, loss in zip(ids, item["loss_mask"].tolist(), strict=False))
 
 
 def _numbered(dataset: Any, fault: Fault | None) -> Fault | None:
@@ -55,8 +74,7 @@ def _numbered(dataset: Any, fault: Fault | None) -> Fault | None:
 
 
 def _too_long(dataset: Any) -> _long_rows.Search:
-    roomier = copy.copy(dataset)
-    roomier.max_length, roomier.truncation = dataset.max_length + 1, "right"
+    roomier = _sft.with_limit(dataset, dataset.max_length + 1)
 
     def is_too_long(row: int) -> bool:
         with contextlib.suppress(Exception):  # verl reports a broken row when it reaches it

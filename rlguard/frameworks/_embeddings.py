@@ -1,0 +1,127 @@
+"""A model's input embedding and output layer, and the ids that they cannot serve."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rlguard.frameworks import _vocabulary, _weights
+from rlguard.rules import unknown_token
+from rlguard.rules.base import Fault
+from rlguard.runtime.call import Call
+from rlguard.runtime.targets import Target
+
+_ALIKE = 0.05
+"""Of the usual distance between a row and the mean of all. Trained rows are about 1.4 of that apart."""
+_MOST_ROWS = 2048
+_INDEX_ERROR = re.compile(r"index out of range|out of bounds|device-side assert|CUDA error|CUBLAS_STATUS")
+
+
+def loader(framework: str) -> Target:
+    """Every batch comes from here, after the collator and while it is still on the CPU."""
+    return Target("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", framework=framework)
+
+
+def fields(model: Any, processor: Any, batch: Any, *, as_it_is: bool) -> dict[str, Any]:
+    """Of a Tokens. Not `as_it_is` if code of the user's may change the ids on their way to the model."""
+    model, tokenizer = innermost(model), _vocabulary.tokenizer_in(processor)
+    if model is None or tokenizer is None:
+        return {}
+    stops = _vocabulary.stop_ids(tokenizer, getattr(model, "generation_config", None))
+    certain = as_it_is and type(model).__module__.startswith(("transformers.models.", "openrlhf."))
+    return {
+        "embedding_size": lambda: size(model),
+        "unknown_ids": lambda: beyond(model, batch, size(model)) if certain else (),
+        "untrained_stop_ids": lambda: _untrained(model, tokenizer, stops),
+    }
+
+
+def innermost(model: Any) -> Any:
+    """The model of transformers' inside any wrappers, or None."""
+    from transformers import PreTrainedModel
+
+    modules = model.modules() if hasattr(model, "modules") else ()
+    return next((each for each in modules if isinstance(each, PreTrainedModel)), None)
+
+
+def size(model: Any) -> int | None:
+    from torch.nn import Embedding
+
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        tables = [each for each in model.get_input_embeddings().modules() if isinstance(each, Embedding)]
+        # Under ZeRO-3 the weight is empty. After a resize by hand, it alone is right.
+        return max(
+            (max(each.num_embeddings, len(each.weight) * (each.weight.ndim == 2)) for each in tables), default=None
+        )
+    return None
+
+
+def beyond(model: Any, batch: Any, rows: int | None) -> list[int]:
+    """A multimodal model replaces the placeholders that its config names before it looks them up."""
+    found = {each for ids in _ids_in(batch) if rows and int(ids.max()) >= rows for each in ids[ids >= rows].tolist()}
+    settings = vars(model.config).items() if found else ()
+    placeholder = re.compile(r"(?!pad_|bos_|eos_).*_token_(id|index)")
+    return sorted(found - {value for name, value in settings if placeholder.fullmatch(name) and type(value) is int})
+
+
+class LateIds:
+    """Looks at batches on the CPU. After a device-side assert, nothing on the GPU can be read."""
+
+    def __init__(self, model: Any, ahead: int) -> None:
+        """`ahead` is how many batches may be loaded before the model gets the first."""
+        self._model = innermost(model)
+        self._size = self._model and size(self._model)
+        self._ahead, self._age = ahead, 0
+        self._ids: list[int] = []
+
+    def see(self, batch: Any) -> None:
+        on_host = [ids for ids in _ids_in(batch) if ids.is_cpu] if self._size else []
+        found = beyond(self._model, on_host, self._size)
+        self._ids, self._age = (found, 0) if found else (self._ids, self._age + 1)
+
+    def explain(self, call: Call, processor: Any, names: Mapping[str, str]) -> Fault | None:
+        tokenizer = _vocabulary.tokenizer_in(processor)
+        if not (self._ids and self._size and self._age <= self._ahead and tokenizer and is_index_error(call.error)):
+            return None
+        return unknown_token.found(self._ids, self._size, len(tokenizer), _vocabulary.special_tokens(tokenizer), names)
+
+
+def is_index_error(error: Exception | None) -> bool:
+    return isinstance(error, (IndexError, RuntimeError)) and bool(_INDEX_ERROR.search(str(error)))
+
+
+def _ids_in(batch: Any) -> Iterator[Any]:
+    if hasattr(batch, "is_floating_point"):
+        ids = batch.values() if batch.is_nested else batch
+        if ids.numel() and not ids.is_floating_point():
+            yield ids
+    elif isinstance(batch, (list, tuple)):
+        yield from (ids for each in batch if hasattr(each, "is_floating_point") for ids in _ids_in(each))
+    elif isinstance(batch, Mapping):
+        yield from _ids_in([batch[name] for name in batch if "input_ids" in str(name)])
+
+
+def _untrained(model: Any, tokenizer: Any, stops: Sequence[int]) -> list[int]:
+    """Untrained rows are those of added tokens, or pad the layer's size."""
+    import torch
+
+    head = model.get_output_embeddings()
+    if head is None or any(each.requires_grad for each in head.parameters()):
+        return []
+    weight: Any = getattr(head, "weight", None)
+    parts = _weights.readable([weight]) if weight is not None else None
+    if not parts or parts[0].ndim != 2 or parts[0].shape != weight.shape or not hasattr(head, "in_features"):
+        return []
+    rows = parts[0]
+    others = {*_vocabulary.special_tokens(tokenizer), *range(len(tokenizer), len(rows))} - set(stops)
+    spread = rows[:: max(1, len(rows) // _MOST_ROWS)].float()
+    mean = rows.mean(dim=0).float()
+    reserved = rows[[each for each in sorted(others)[:_MOST_ROWS] if each < len(rows)]].float()
+    near = _ALIKE * (spread - mean).norm(dim=1).median()
+
+    def is_untrained(row: Any) -> bool:
+        """A resize puts a new row at the mean. A padding token's row may be 0, and is near that only by chance."""
+        rivals = torch.cat([reserved, mean[None]]) if row.any() else reserved
+        return bool(((rivals - row).norm(dim=1) < near).any())
+
+    return [stop for stop in stops if stop < len(rows) and is_untrained(rows[stop].float())]

@@ -1,0 +1,52 @@
+"""The Setup of SkyRL's RL trainers, and the Tokens of their first rollouts."""
+
+from collections.abc import Sized
+from typing import Any
+
+from rlguard.events import Setup, Tokens
+from rlguard.frameworks import _first_batches, _vocabulary
+from rlguard.frameworks._first_batches import MOST_ROWS, FirstBatches
+from rlguard.frameworks.skyrl import _prompts
+from rlguard.frameworks.skyrl._layout import both
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import Emit, Steps, guard, instance
+
+
+@guard(
+    *both("trainer:RayPPOTrainer.convert_to_training_input"),
+    emits=[Setup, Tokens],
+    reads=["generator_output", "uids"],
+    run_of=instance,
+)
+def first_batches(call: Call) -> Steps:
+    trainer, output, memory = call.instance, call["generator_output"], call.memory(call.instance)
+    if not memory:
+        yield Emit(_setup(call, trainer))
+    if (first := FirstBatches.kept_in(memory)).done:
+        return
+    rows = _first_batches.joined(output["prompt_token_ids"], output["response_ids"], output["loss_masks"])
+    yield Emit(
+        Tokens(
+            **rows,
+            **_vocabulary.fields(trainer.tokenizer),
+            teaches="rollouts",
+            step=trainer.global_step,
+            last=first.count(len(rows["ids"])),
+            source_rows=lambda: _prompts.source_rows(trainer.train_dataset, call["uids"][:MOST_ROWS]),
+        )
+    )
+
+
+def _setup(call: Call, trainer: Any) -> Setup:
+    settings, samples = trainer.cfg.trainer, trainer.cfg.generator.n_samples_per_prompt
+    size = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
+    updates = settings.train_batch_size // settings.policy_mini_batch_size * settings.update_epochs_per_batch
+    return Setup(
+        tokenizer=trainer.tokenizer,
+        dataset_size=size,
+        rows=call.row_count(trainer.train_dataset, size),
+        steps=(trainer.total_training_steps or 0) * updates or None,
+        samples_per_row=samples,
+        batch_size=settings.policy_mini_batch_size * samples,
+        micro_batch_size=settings.micro_train_batch_size_per_gpu,
+    )

@@ -1,0 +1,71 @@
+"""Compares what TRL has marked as a row's answer with the answer itself, while its table still holds both."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rlguard.frameworks import _tables, _templates, _vocabulary
+from rlguard.frameworks.trl import _origin, _splits
+from rlguard.frameworks.trl._targets import MAP, stable
+from rlguard.rules import template_mismatch
+from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime import layers
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import RUN, Steps, guard, instance
+
+_MASKS = ("completion_mask", "assistant_masks")
+_TEXTS = ("completion", "chosen", "messages")
+_IDS = ("input_ids", "prompt_ids", "chosen_ids", "completion_ids")
+
+
+@guard(
+    *(stable(name, "_prepare_dataset") for name in ("DPO", "SFT")),
+    stable("KTO", "_prepare_dataset", since="1.10"),
+    rules=[template_mismatch.RULE],
+    reads=["processing_class", "args", "dataset_name"],
+    run_of=instance,
+    users_code=lambda call: _origin.users_code(call.instance, "_prepare_dataset"),
+)
+def answers(call: Call) -> Steps:
+    yield RUN
+    tokenizer = _vocabulary.tokenizer_in(call["processing_class"])
+    if "sample" in call.notes and tokenizer is not None:
+        size, rows = call.notes["sample"]
+        label = _splits.TRAIN if call["dataset_name"] == "train" else _splits.eval_label(call["dataset_name"])
+        yield template_mismatch.check(list(_compared(tokenizer, call["args"], rows)), size, label)
+
+
+@answers.also(MAP, reads=["function"], inner=True)
+def tokenising(call: Call) -> Steps:
+    function = call["function"]
+    if call.outer and layers.home(function).startswith("trl.") and function.__name__.startswith("tokenize"):
+        yield RUN
+        table, numbers = call.result, _templates.sample(len(call.result))
+        rows = _tables.rows_of(table, numbers, (*_TEXTS, *_IDS, *_MASKS, "chat_template_kwargs"))
+        call.outer.notes["sample"] = len(table), dict(zip(numbers, rows, strict=True))
+
+
+def _compared(tokenizer: Any, args: Any, rows: dict[int, dict[str, Any]]) -> Iterator[template_mismatch.Row]:
+    masks = _MASKS[1:] if getattr(args, "completion_only_loss", None) is False else _MASKS
+    for number, row in rows.items():
+        cell = next((row[name] for name in _TEXTS if row.get(name)), None)
+        own = [row[name] for name in masks if row.get(name)]
+        if "prompt_ids" in row:
+            taught = row.get("chosen_ids") or row.get("completion_ids") or []
+            ids = row["prompt_ids"] + taught
+        elif own:
+            ids = row["input_ids"]
+            taught = list(itertools.compress(ids, map(all, zip(*own, strict=False))))
+        else:
+            continue
+
+        def reason(row: dict[str, Any] = row, cell: Any = cell) -> Reason:
+            if isinstance(cell, str):
+                return template_mismatch.MERGED
+            found = _templates.why_answers_start_late(tokenizer, **row.get("chat_template_kwargs") or {})
+            marked = row.get("assistant_masks") and ("completion" not in row or found is template_mismatch.UNKNOWN)
+            return template_mismatch.MARKED if marked else found
+
+        # A template may mark only the last turn on purpose.
+        texts = (_vocabulary.decode(tokenizer, each) for each in (ids, taught))
+        yield template_mismatch.Row(number, _templates.answers_in(cell)[-1:], next(texts), next(texts), reason)

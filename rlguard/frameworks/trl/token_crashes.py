@@ -1,0 +1,87 @@
+"""Crashes that come from a token which the model or the tokenizer lacks."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from rlguard.frameworks import _embeddings, _vocabulary
+from rlguard.frameworks._embeddings import LateIds
+from rlguard.frameworks.trl import _origin
+from rlguard.frameworks.trl._names import RESIZE
+from rlguard.frameworks.trl._targets import constructors, in_transformers
+from rlguard.rules import stop_token, unknown_token
+from rlguard.runtime.call import Call
+from rlguard.runtime.guard import ATTEMPT, NOT_OURS, RUN, Steps, guard, instance
+
+_RULES = [unknown_token.RULE, stop_token.RULE]
+
+
+@guard(
+    in_transformers("trainer:Trainer.train"), in_transformers("trainer:Trainer.evaluate"), rules=_RULES, run_of=instance
+)
+def running(call: Call) -> Steps:
+    if not _origin.is_trl(call.instance):
+        yield NOT_OURS
+    yield ATTEMPT
+    yield from _explain(call, call.instance.processing_class)
+
+
+@running.also(*constructors(), rules=_RULES, reads=["processing_class"], run_of=instance)
+def building(call: Call) -> Steps:
+    """The reference's log-probs may be worked out here."""
+    yield ATTEMPT
+    yield from _explain(call, call.crash_locals().get("processing_class"))
+
+
+@running.also(_embeddings.loader("trl"), inner=True)
+def batch_is_loaded(call: Call) -> Steps:
+    yield RUN
+    if call.outer and (late := _late_ids(call.outer)):
+        late.see(call.result)
+
+
+def _late_ids(call: Call) -> LateIds | None:
+    if "late" not in call.notes and (model := vars(call.instance).get("model")) is not None:
+        # accelerate loads one batch ahead, or with dispatch_batches one for each rank.
+        ahead = (call.instance.args.gradient_accumulation_steps + 1) * call.instance.args.world_size
+        call.notes["late"] = LateIds(model, ahead)
+    return call.notes.get("late")
+
+
+def _explain(call: Call, processor: Any) -> Steps:
+    tokenizer = _vocabulary.tokenizer_in(processor)
+    if call.error is None or tokenizer is None:
+        return
+    if _embeddings.is_index_error(call.error) and (late := _late_ids(call)):
+        for prompts in _prompts(call, tokenizer):
+            late.see(prompts)
+        yield late.explain(call, tokenizer, RESIZE)
+    elif tokenizer.eos_token_id is None and _is_about_eos(call):
+        yield stop_token.no_eos()
+
+
+def _prompts(call: Call, tokenizer: Any) -> Iterator[list[Any]]:
+    """A trainer that generates has them as lists or as text, on their way to the GPU."""
+    import torch
+
+    for frame in call.crashed_frames():
+        if frame.f_code.co_name.startswith("_generate"):
+            ids, texts = frame.f_locals.get("prompt_ids"), frame.f_locals.get("prompts_text")
+            if not isinstance(ids, list) and isinstance(texts, list):
+                ids = [_vocabulary.encode(tokenizer, text) for text in texts]
+            if isinstance(ids, list) and all(isinstance(row, list) for row in ids):
+                padding = [[tokenizer.pad_token_id]] * (len(set(map(len, ids))) > 1)
+                yield [torch.tensor(row) for row in (*ids, *padding)]
+
+
+def _is_about_eos(call: Call) -> bool:
+    """TRL's line that failed names it, or the None that stood in for it was made into a tensor."""
+    error, last = call.error, call.crashed_frames()[-1].f_code
+    if "NoneType" in str(error) and (last.co_filename.endswith("dpo_trainer.py") or last.co_name == "_tensor_or_none"):
+        return True
+    # An error from a worker of `datasets` has that worker's traceback as its cause.
+    lines = str(error.__cause__) if error and error.__cause__ else "".join(traceback.format_exception(error))
+    return bool(
+        re.match(r'[^"]*/trl/(trainer|experimental)/.*eos', lines.rpartition('File "')[2].replace("\\", "/"), re.S)
+    )

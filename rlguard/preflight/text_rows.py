@@ -1,0 +1,126 @@
+"""The rows of a JSON or CSV file as they are written there, each with its place."""
+
+import csv
+import io
+import itertools
+import json
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rlguard.preflight.files import File
+from rlguard.rules.base import counted, quoted
+from rlguard.runtime.errors import InputError
+
+_TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+_DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+
+
+@dataclass
+class Row:
+    cells: dict[str, Any]
+    place: str = ""
+    line: str | None = None
+    """Of JSON Lines, the text itself."""
+
+
+def of(file: File) -> Iterator[Row]:
+    with file.open() as raw, io.TextIOWrapper(raw, encoding="utf-8-sig", newline="") as text:
+        try:
+            yield from _csv_rows(file, text) if file.kind == "csv" else _json_rows(file, text)
+        except UnicodeDecodeError:
+            raise InputError(f"{file.path} is not UTF-8; save it in that encoding") from None
+
+
+def refuse_mixed_types(file: File, columns: Collection[str] | None = None) -> None:
+    """Also refuses a row that is no JSON."""
+    firsts: dict[str, tuple[str, str]] = {}
+    for row in of(file):
+        for column, cell in row.cells.items():
+            if cell is not None and (columns is None or column in columns):
+                kind, place = firsts.setdefault(column, (_TYPES[type(cell)], row.place))
+                if kind != _TYPES[type(cell)]:
+                    raise InputError(
+                        f"{file.path}, {row.place}: {quoted([column])} is {_TYPES[type(cell)]}, and in {place} it is "
+                        f"{kind}; give a column one type"
+                    )
+
+
+def _json_rows(file: File, text: Iterable[str]) -> Iterator[Row]:
+    lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
+    number, first = next(lines, (0, ""))
+    if first.lstrip().startswith("["):
+        values = _parsed(file, "".join([first, *text]), number)
+        yield from (_object(file, value, f"record {at}") for at, value in enumerate(values, 1))
+        return
+    for number, line in itertools.chain([(number, first)] * bool(first), lines):  # noqa: B020
+        own = line.strip()
+        yield _object(file, _parsed(file, own, number), f"line {number}", own)
+
+
+def _parsed(file: File, text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(
+            f"{file.path}, line {line}: not valid JSON: {error.msg.lower()}, at column {error.colno}"
+        ) from None
+
+
+def _object(file: File, value: Any, place: str, line: str | None = None) -> Row:
+    if not isinstance(value, dict):
+        raise InputError(
+            f"{file.path}, {place}: a row must be an object, and this is {_TYPES.get(type(value), 'null')}"
+        )
+    return Row(value, place, line)
+
+
+def _csv_rows(file: File, text: Iterable[str]) -> Iterator[Row]:
+    header: list[str] = []
+    for number, fields, lines in _records(file, text):
+        where = f"{file.path}, line {number}"
+        if not header:
+            header = _header(file, where, fields)
+        elif len(fields) > len(header):
+            raise InputError(f"{where}: the row has {len(fields)} fields, and the header has {len(header)}")
+        elif (
+            file.suffix == ".tsv"
+            and len(lines) > 1
+            and all(each.count("\t") + 1 == len(header) for each in lines if each.strip())
+        ):
+            raise InputError(
+                f"{where}: a quote opens a field that runs to line {number + len(lines) - 1}, but each of those lines "
+                f"has the header's {counted(len(header), 'field')}; quote a field that holds a quote, and double that"
+            )
+        else:
+            yield Row(dict(itertools.zip_longest(header, fields, fillvalue="")), f"line {number}")
+
+
+def _records(file: File, text: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each with its first line's number, and its lines. A spreadsheet saves an empty row as bare delimiters."""
+    lines: list[str] = []
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader((lines.append(line) or line for line in text), delimiter=file.delimiter, strict=True)  # type: ignore[func-returns-value]
+    try:
+        for fields in reader:
+            if any(field.strip() for field in fields):
+                yield reader.line_num - len(lines) + 1, fields, lines
+            lines.clear()
+    except csv.Error:
+        raise InputError(
+            f"{file.path}, line {reader.line_num - len(lines) + 1}: a field opens with a quote and does not end with "
+            "one; quote the whole field, and double the quotes within it"
+        ) from None
+
+
+def _header(file: File, where: str, names: list[str]) -> list[str]:
+    if len(names) == 1 and (other := next((each for each in _DELIMITERS if each in names[0]), None)):
+        raise InputError(
+            f"{where}: the header is one field with {_DELIMITERS[other]} in it; "
+            f"a {file.suffix} file must be separated by {_DELIMITERS[file.delimiter]}"
+        )
+    names = [name or f"Unnamed: {at}" for at, name in enumerate(names)]
+    if twice := [name for at, name in enumerate(names) if name in names[:at]]:
+        raise InputError(f"{where}: the header names {quoted(twice[:1])} twice")
+    return names

@@ -1,0 +1,57 @@
+from collections.abc import Iterator, Mapping, Sequence
+
+from rlguard.events import Tokens
+from rlguard.rules.base import Fault, Rule, quoted
+
+RULE = Rule(
+    "unknown-token",
+    "raise",
+    "datasets",
+    summary="A token has no row in the model's embedding",
+    problem="A batch holds an id beyond the embedding: a token was added to the tokenizer and the model was not "
+    "resized, or the data was tokenised for another model.",
+    harm="The run dies with 'index out of range', or on a GPU with a device-side assert at some unrelated line.",
+    response="Stops before the model gets one of the first batches, and explains the crash if the id comes later. It "
+    "is quiet if no row uses the token, and if the model or your own code replaces it first.",
+    advice="Resize the embedding after adding tokens, or use a token that the model has as padding.",
+    reports=("https://github.com/meta-llama/llama-cookbook/issues/189",),
+)
+
+
+@RULE.on(Tokens, needs="unknown_ids", first=True)
+def check(tokens: Tokens) -> Iterator[Fault]:
+    if tokens.unknown_ids and tokens.embedding_size:
+        rows = [row for row, ids in enumerate(tokens.ids) if not set(tokens.unknown_ids).isdisjoint(ids)]
+        vocabulary = len(tokens.tokenizer)
+        yield found(tokens.unknown_ids, tokens.embedding_size, vocabulary, tokens.special_tokens, tokens.names, rows)
+
+
+def found(
+    ids: Sequence[int],
+    embedding_size: int,
+    vocabulary: int,
+    special_tokens: Mapping[int, str],
+    names: Mapping[str, str],
+    rows: Sequence[int] = (),
+) -> Fault:
+    """Only an added token is named. Any other is a piece of the training text."""
+    highest, named = max(ids), [special_tokens[each] for each in ids if each in special_tokens]
+    token = f"the id {highest}" + f" ({quoted([special_tokens.get(highest)])})" * (highest in special_tokens)
+    if highest >= vocabulary:
+        cause = f"the tokenizer has only {vocabulary} tokens, so it did not make that id"
+        fix = "tokenise the data with this model's tokenizer"
+    elif len(named) == len(ids):
+        cause = f"the tokenizer has {vocabulary} tokens, of which {quoted(named)} came after the model was made"
+        fix = names.get("resize", "save the model again after resize_token_embeddings(len(tokenizer))")
+    else:
+        cause = f"the tokenizer has {vocabulary} tokens, and not only added ones are beyond the model's"
+        fix = "load the tokenizer that belongs to this model"
+    return Fault(
+        RULE,
+        what=f"a batch holds {token}, and the embedding has {embedding_size} rows",
+        rows=rows,
+        cause=cause,
+        fix=fix,
+        details={"id": highest, "embedding_size": embedding_size},
+        anywhere=True,
+    )
