@@ -38,8 +38,9 @@ def check(capfd, data, target, lengths, *flags, tokenizer=None):
 
 
 def command(*words, options=(), run=proof.python, **more):
-    """`rlguard check --json` on a Python command. Returns the finished process and what it printed."""
-    done = run("-m", "rlguard", "check", "--json", *options, "--", sys.executable, *words, **more)
+    """`rlguard check --json` on a Python command, which must leave no process. Returns the process and its JSON."""
+    done = run("-m", "integrations.leftovers", "check", "--json", *options, "--", sys.executable, *words, **more)
+    assert "left behind" not in done.stderr and done.stdout, done.stderr
     return done, json.loads(done.stdout)
 
 

@@ -8,7 +8,9 @@ import base64
 import copy
 import functools
 import itertools
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -61,6 +63,20 @@ def changed(name="smollm2", **attributes):
     for attribute, value in attributes.items():
         setattr(tokenizer, attribute, value)
     return tokenizer
+
+
+def extended(**roles):
+    """With a token that the model lacks, by default <map>."""
+    tokenizer = changed()
+    tokenizer.add_special_tokens(roles or {"additional_special_tokens": ["<map>"]})
+    return tokenizer
+
+
+def saved_with_model(tokenizer):
+    """A folder that holds it beside the default model."""
+    folder = shutil.copytree(proof.model_folder(), tempfile.mkdtemp(dir=proof.SCRATCH.name), dirs_exist_ok=True)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def always_thinking():

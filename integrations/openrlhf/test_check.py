@@ -72,9 +72,9 @@ def data(tmp_path):
 def test_the_text_report(data, capfd):
     code, out, err = check(capfd, data, "openrlhf-rm", "128,32,256")
     assert (code, err) == (0, "")
-    assert "      32        3  [############........]  60.0%  2 identical-pair\n" in out
+    assert "      32        3  [############........]  60.0%      0  2 identical-pair\n" in out
     assert "at 32, identical-pair: 1, 3\n" in out
-    assert out.endswith("keeps 99% is 128.\n")
+    assert out.endswith("keeps 99% whole is 128.\n")
 
 
 @pytest.mark.parametrize(("limit", "code"), [("40%", 0), ("39.9%", 1)])

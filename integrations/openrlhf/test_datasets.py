@@ -27,7 +27,7 @@ def prompts(*texts, **options):
 @pytest.mark.parametrize(
     "action",
     [
-        lambda: items(sft([ANSWERED, ANSWERED | {"output": LONG}])),
+        lambda: items(sft([ANSWERED, ANSWERED | {"output": LONG}], 96)),
         lambda: items(sft([ANSWERED], 96, chat=True)),
         lambda: items(sft([{"input": 7, "output": "seven"}], input_template="Spell {}:")),
         lambda: items(pretraining("one two", LONG)),

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from integrations import checking, proof
-from integrations.openrlhf.ppo_ray.command import AGENT, every_row, on_ray, rows
+from integrations.openrlhf.ppo_ray.command import AGENT, checked_on_ray, every_row, on_ray, rows
 from integrations.openrlhf.rig import LONG, VERSION
 
 pytestmark = [pytest.mark.processes, proof.needs(VERSION >= (0, 11), "place in the tests on Ray")]
@@ -41,6 +41,16 @@ def test_a_healthy_run_is_quiet_and_has_the_same_bits(stage):
     assert job.report["verified"] == ["weights finite; 0 of 2 steps skipped; weights moved (the policy)"]
     assert bare.result.has_moved and len(bare.result.steps) == 2
     assert proof.bits(job.result) == proof.bits(bare.result)
+
+
+@long_tail
+def test_check_ends_the_command_before_its_first_step():
+    data = rows()
+    data[7]["input"] += LONG
+    done, outcome, folder = checked_on_ray(data, ckpt__save_steps=1, **TWO_RANKS)
+    assert (done.returncode, outcome["result"]) == (0, "ready"), done.stderr
+    assert (outcome["rows"], outcome["cut"], outcome["steps"], outcome["batch_size"]) == (8, 1, 2, 16)
+    assert checking.taught(outcome) and not (folder / "saved").exists() and not (folder / "checkpoints").exists()
 
 
 @long_tail

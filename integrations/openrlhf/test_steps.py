@@ -41,17 +41,24 @@ def test_a_skipped_step_leaves_the_weights_as_they_were():
     constant = {"ds__zero_stage": 3, "lr_scheduler": "constant"}
     skipped = proof.guarded(unstable.during(sft(4, **constant), 1)).result
     start = load_file(f"{proof.model_folder()}/model.safetensors")
-    assert all(skipped[name].equal(weight.bfloat16()) for name, weight in start.items())
+    assert all(skipped[name].equal(weight.to(skipped[name].dtype)) for name, weight in start.items())
     summary = proof.summary(unstable.during(sft(**constant), 1))
     assert "verified: weights finite; 1 of 3 steps skipped; weights moved" in summary
 
 
 def test_five_skips_in_a_row_without_zero():
-    prove(unstable.during(sft(24), *range(9)), RULE, "raise", "5 steps in a row")
+    """0.8 trains in float32 unless it is told otherwise. DeepSpeed then has no norm, and the weights show the fault."""
+    prove(unstable.during(sft(24), *range(9)), RULE, "raise", "5 steps in a row" if VERSION >= (0, 9) else "weights")
 
 
 def test_a_learning_rate_of_0():
-    prove(sft(adam__lr=0, ds__zero_stage=3), "frozen-weights", "warn", "3 steps", "learning rate is 0")
+    prove(
+        sft(adam__lr=0, ds__zero_stage=3, lr_scheduler="constant"),
+        "frozen-weights",
+        "warn",
+        "3 steps",
+        "learning rate is 0",
+    )
 
 
 def test_bfloat16_with_deepspeeds_float32_copy():
@@ -107,6 +114,7 @@ def test_lora_leaves_the_new_head_frozen_and_unsaved():
         ds__lora__target_modules="q_proj",
     )
     shown = prove(action, "reward-head", "warn", "new head is not trained", flag("ds.lora.rank"))
+    assert not isinstance(shown.bare, proof.Crash), shown.bare
     assert shown.bare and not [name for name in shown.bare if "score" in name]
 
 

@@ -1,6 +1,5 @@
 """What the first batches show: a doubled BOS, an id without an embedding, and labels that are all masked."""
 
-import copy
 from unittest import mock
 
 import pytest
@@ -15,6 +14,7 @@ from rlguard.rules import catalogue, doubled_bos
 
 SCORED = {"reward_funcs": rig.alternating}
 ONLINE = [*rig.GROUP_TRAINERS, *["OnlineDPO"] * (VERSION >= (0, 23))]
+POSITIONS = proof.needs(VERSION >= (1, 0), "position ids in a packed batch without flash attention")
 SIZE = proof.SMALL_VOCABULARY
 
 
@@ -35,7 +35,7 @@ def taught(tokens):
     ("name", "settings", "answers"),
     [
         ("SFT", {}, [" left"]),
-        ("SFT", {"packing": True, "max_length": 32, "pad_to_multiple_of": 32}, [" left"]),
+        pytest.param("SFT", {"packing": True, "max_length": 32, "pad_to_multiple_of": 32}, [" left"], marks=POSITIONS),
         ("DPO", {}, [" left", " right"]),
         ("KTO", {"per_device_train_batch_size": 16}, [" left", " right"]),
         ("CPO", {}, [" left", " right"]),
@@ -83,9 +83,7 @@ def test_two_may_meet_where_bos_has_another_role(role):
 
 
 def with_added(**tokens):
-    tokenizer = copy.deepcopy(proof.tokenizer())
-    tokenizer.add_special_tokens(tokens or {"additional_special_tokens": ["<map>"]})
-    return {"processing_class": tokenizer}
+    return {"processing_class": vocabularies.extended(**tokens)}
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "Reward"])

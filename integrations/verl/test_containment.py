@@ -32,6 +32,7 @@ OUT_OF_REACH = {
     "verl.adapter_steps.optimizer_step",
     "verl.adapter_steps.saving",
     "verl.adapter_steps.schedule",
+    "verl.adapter_tokens.first_queued_batches",
     "verl.failed_samples.each_poll",
     "verl.failed_samples.in_worker",
     "verl.failed_samples.sample",
@@ -39,6 +40,7 @@ OUT_OF_REACH = {
     "verl.stops.in_worker",
     # Only a supervised trainer's or a resuming trainer's calls count.
     "verl.adapter_sft.training_begins",
+    "verl.adapter_tokens.training_begins",
     "verl.resuming.loader_state",
     # Only a failed call runs it.
     "verl.blind_rewards.handler",

@@ -112,7 +112,7 @@ def test_v1s_padding_rows_are_no_group():
         return advantages(batch)
 
     untouched(lambda: [step([0.0, 1.0]) for _ in range(11)])
-    (finding,) = proof.guarded(lambda: step([0.0, math.nan])).findings
+    (finding,) = proof.guarded(lambda: step([1.0, math.nan])).findings
     assert "1 of 2 rewards" in finding.message
 
 

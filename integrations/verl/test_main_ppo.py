@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from integrations import proof, unstable
+from integrations import checking, proof, unstable
 from integrations.proof import needs
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
@@ -253,6 +253,16 @@ def test_v1_on_two_ranks_copes_with_uneven_workers_and_mini_batches():
     settings |= TWO_RANKS | {"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 6}
     job = command.run(["none"], guarded=True, settings=settings | NO_VALIDATION)
     assert job.done.returncode == 0 and job.report["verdict"] == "clean", job.output
+
+
+@pytest.mark.parametrize("trainer", ["V1", pytest.param("older", marks=long_tail)])
+def test_check_ends_the_command_before_its_first_step(trainer):
+    settings = {"trainer.save_freq": 1, "actor_rollout_ref.actor.ppo_mini_batch_size": 2}
+    done, outcome, folder = command.checked(["none", "long"], TRAINERS[trainer] | NO_VALIDATION | settings)
+    assert (done.returncode, outcome["result"]) == (0, "ready"), done.stderr
+    assert (outcome["rows"], outcome["cut"], outcome["steps"], outcome["batch_size"]) == (8, 1, 4, 8)
+    assert "Door" in outcome["example"]["pieces"][0]["text"] and "Door" not in checking.taught(outcome) != ""
+    assert not (folder / "checkpoints").exists() and not command.metrics(folder)
 
 
 def test_a_job_in_which_every_guard_has_a_bug():

@@ -25,17 +25,17 @@ SINGLE_TURN = importlib.util.find_spec("verl.utils.dataset.sft_dataset") is not 
 KINDS = ["messages", *["single turn"] * SINGLE_TURN]
 
 
-def loss_tokens(rows, kind="messages", cls=MultiTurnSFTDataset, **settings):
+def loss_tokens(rows, kind="messages", cls=MultiTurnSFTDataset, tokenizer=None, **settings):
     def action():
         config = OmegaConf.create({"max_length": 64, "truncation": "right"} | settings)
         if kind == "messages":
             chats = [{"messages": SYSTEM + chat(*row) if isinstance(row, tuple) else row} for row in rows]
-            dataset = cls(rig.parquet(chats), proof.tokenizer(), config)
+            dataset = cls(rig.parquet(chats), tokenizer or proof.tokenizer(), config)
         else:
             from verl.utils.dataset.sft_dataset import SFTDataset
 
             pairs = [{"prompt": prompt, "response": answer} for prompt, answer in rows]
-            dataset = SFTDataset(rig.parquet(pairs), proof.tokenizer(), config)
+            dataset = SFTDataset(rig.parquet(pairs), tokenizer or proof.tokenizer(), config)
         return [int(dataset[row]["loss_mask"].sum()) for row in range(len(dataset))]
 
     return action

@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DistributedSampler
 
-from integrations import jobs, proof, unstable
+from integrations import checking, jobs, proof, unstable, vocabularies
 from integrations.proof import chat, needs
 from integrations.verl import rig
 from integrations.verl.main_ppo import command
@@ -32,17 +33,21 @@ _JOB = {
 }
 
 
-def sft(rows, *, guarded, ranks=1, checkpoints=None, bad_passes="", **settings):
-    folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
+def words(folder, rows, ranks=1, checkpoints=None, **settings):
     overrides = _JOB | {name.replace("__", "."): value for name, value in settings.items()}
     overrides |= {"data.train_files": rig.parquet([{"messages": SYSTEM + chat(*row)} for row in rows])}
-    overrides |= {"model.path": proof.model_folder(), "hydra.run.dir": folder / "hydra"}
+    overrides |= {"model.path": settings.get("model__path", proof.model_folder()), "hydra.run.dir": folder / "hydra"}
     overrides |= {"trainer.default_local_dir": checkpoints or folder / "checkpoints"}
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={proof.free_port()}", "-m", "integrations.verl.sft_command"]
+    return [*torchrun, *(f"{name}={value}" for name, value in overrides.items())]
+
+
+def sft(rows, *, guarded, bad_passes="", **settings):
+    folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
     variables = command.environment(folder) | (jobs.guarding(folder) if guarded else {})
     variables |= {unstable.VARIABLE: bad_passes} if bad_passes else {}
-    done = proof.python(*torchrun, *(f"{name}={value}" for name, value in overrides.items()), variables=variables)
+    done = proof.python(*words(folder, rows, **settings), variables=variables)
     steps = {step: (each["train/loss"], each["train/grad_norm"]) for step, each in command.metrics(folder).items()}
     return jobs.Job.of(done, folder, steps)
 
@@ -72,6 +77,29 @@ def test_a_dataset_of_the_users_own_is_judged_by_its_batches():
     assert job.result[1][0] is None, job.output  # a NaN loss
     (message,) = job.messages("no-loss-tokens")
     assert "4 of 4 rows in a batch" in message and "masked tokens fill data.max_length=64" in message
+
+
+def test_check_on_two_ranks_with_a_template_that_ends_on_another_token(tmp_path):
+    template = proof.tokenizer().chat_template.replace("<|im_end|>", "<repo_name>")
+    model = vocabularies.saved_with_model(vocabularies.changed(chat_template=template))
+    arguments = words(tmp_path, HEALTHY, ranks=2, model__path=model, trainer__save_freq=1)
+    done, outcome = checking.command(*arguments, variables=command.environment(tmp_path))
+    assert (done.returncode, outcome["rows"], outcome["steps"]) == (0, 8, 4), done.stderr
+    (finding,) = outcome["findings"]
+    assert "answers end with '<repo_name>'" in finding["message"] and checking.taught(outcome) == "Left.<repo_name>\n"
+    assert not (tmp_path / "checkpoints").exists()
+    proof.PROVED.add("stop-token")
+
+
+@long_tail
+def test_an_id_that_comes_late():
+    order = list(DistributedSampler(range(24), num_replicas=1, rank=0))
+    rows = [("Door?", "<map>" if row == order[-1] else "Left.") for row in range(24)]
+    settings = {"model__path": vocabularies.saved_with_model(vocabularies.extended())}
+    assert "IndexError: index out of range" in sft(rows, guarded=False, **settings).output
+    job = sft(rows, guarded=True, **settings)
+    job.assert_stopped_by("unknown-token", "'<map>'")
+    assert max(job.result) == 5
 
 
 def test_two_ranks_with_shards_skip_and_stop_together():

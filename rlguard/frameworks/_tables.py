@@ -30,8 +30,9 @@ def cells(table: Any, column: str) -> Iterator[Any]:
 
 def rows_of(table: Any, numbers: Sequence[int], columns: Sequence[str]) -> list[dict[str, Any]]:
     """Those of the columns that the table has, without the user's transform."""
-    plain = table.with_format(None).select_columns([name for name in columns if name in table.column_names])
-    return [plain[int(number)] for number in numbers]
+    present = [name for name in columns if name in table.column_names]
+    plain = table.with_format(None).select_columns(present)
+    return [plain[int(number)] if present else {} for number in numbers]
 
 
 def lengths(table: Any, column: str) -> Any:

@@ -36,10 +36,10 @@ def has_answer(tokenizer: Any, text: str) -> bool:
     return len(mark) > 3 and mark != tokenizer.eos_token and mark in text
 
 
-def why_answers_start_late(tokenizer: Any, **options: Any) -> Reason:
+def why_answers_start_late(tokenizer: Any, otherwise: Reason, **options: Any) -> Reason:
     _, prompt, whole = _renderings(tokenizer, **options)
     if whole.startswith(prompt):
-        return template_mismatch.UNKNOWN
+        return otherwise
     return template_mismatch.longer_prompt(prompt[_shared(prompt, whole) :])
 
 

@@ -91,7 +91,8 @@ def in_folder(folder: Path, split: str, scratch: Path) -> list[File]:
     if others and len(splits) > 1:
         names = listing([files[name].path.name for name in others])
         raise InputError(f"{folder} has the splits {', '.join(splits)}, and {names} belongs to none; name the files")
-    return [files[name] for name in (*splits[split], *others) if name in files]
+    own = [files[name] for name in sorted({*splits[split], *others}) if name in files]
+    return sorted(own, key=lambda file: split not in str(file.path.relative_to(folder)))
 
 
 def _splits_in(folder: Path, scratch: Path) -> dict[str, list[str]]:

@@ -25,7 +25,7 @@ ENOUGH_ROWS = 4
 OVERRUN_SHARE = 0.25
 """A model writes any token now and then."""
 _END = 3
-"""The last tokens of a row, among which its turn ends. A template may put a line break after that."""
+"""The last tokens of an answer, among which its turn ends. A template may put a line break after that."""
 
 
 @dataclass
@@ -122,7 +122,7 @@ def _never_taught(tokens: Tokens, stops: set[int], sample: _Sample) -> Fault | N
     whole = [row for row in rows if row in masked or not cut[row]]
     if tokens.teaches == "text" or not whole:
         return None
-    if not masked and (fault := _other_end(tokens, whole)):
+    if fault := _other_end(tokens, whole):
         return fault
     sample.lengths += [len(tokens.ids[row]) for row in whole]
     # Rows of one length may be the longest of sorted data, which its owner has cut.
@@ -159,11 +159,10 @@ def _masked(tokens: Tokens, rows: list[int], stops: dict[int, int], cause: str, 
 
 
 def _other_end(tokens: Tokens, rows: Sequence[int]) -> Fault | None:
-    """Every row ends on one special token, which the chat template writes."""
-    special = tokens.special_tokens
-    ends = {next((each for each in reversed(tokens.ids[row][-_END:]) if each in special), None) for row in rows}
+    """Every answer ends on one special token, which the chat template writes."""
+    ends = {_closing_token(tokens, row) for row in rows}
     end = ends.pop()
-    if ends or end is None or end in (tokens.stop_ids or ()) or special[end] not in tokens.chat_template:
+    if ends or end is None or tokens.special_tokens[end] not in tokens.chat_template:
         return None
     return Fault(
         RULE,
@@ -174,6 +173,14 @@ def _other_end(tokens: Tokens, rows: Sequence[int]) -> Fault | None:
         fix=f"set {tokens.names.get('eos', 'eos_token in tokenizer_config.json')} to {_name(tokens, end)}",
         on_every_rank=True,
     )
+
+
+def _closing_token(tokens: Tokens, row: int) -> int | None:
+    """One that a stop token follows at once only closes something within the turn, such as a tool call."""
+    assert tokens.loss_mask
+    ids, taught = tokens.ids[row], [at for at, loss in enumerate(tokens.loss_mask[row]) if loss]
+    at = next((at for at in reversed(taught[-_END:]) if ids[at] in tokens.special_tokens), None)
+    return None if at is None or set(ids[at : at + 2]) & set(tokens.stop_ids or ()) else ids[at]
 
 
 def _name(tokens: Tokens, token: int) -> str:

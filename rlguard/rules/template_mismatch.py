@@ -38,7 +38,7 @@ OTHER_PROMPT = Reason(
 MARKED = Reason(
     "the chat template's {% generation %} block starts after the answer does", "move that mark in the chat template"
 )
-UNKNOWN = Reason(
+REWRITTEN = Reason(
     "the chat template renders the earlier turns differently once the answer follows them",
     "use a chat template that leaves earlier turns as they are",
 )

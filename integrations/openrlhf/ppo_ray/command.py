@@ -105,6 +105,15 @@ def on_ray(data, *, guarded, rules="", timeout=600, bad_passes="", **flags):
     return jobs.Job.of(done, folder, _read(folder, done.stdout + done.stderr))
 
 
+def checked_on_ray(data, **flags):
+    """Under `rlguard check`. Gives the finished process, what it printed, and the job's folder."""
+    folder, arguments = _prepare(data, flags)
+    with ray_sandbox.opened() as sandbox:
+        words = ["-m", f"{__package__}.on_ray", json.dumps(sandbox.init_options(cpus=8, gpus=8)), *arguments]
+        variables = {"PYTHONPATH": proof.ROOT, vllm_on_cpu.FOLDER: folder}
+        return *checking.command(*words, run=sandbox.python, variables=variables), folder
+
+
 def _prepare(data, flags):
     folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
     settings = _JOB | {

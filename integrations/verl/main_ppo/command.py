@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from integrations import jobs, proof, ray_sandbox
+from integrations import checking, jobs, proof, ray_sandbox
 from integrations.verl import rig
 
 PROMPTS_PER_STEP = 4
@@ -60,17 +60,27 @@ def run(
     """
     folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
     variables = environment(folder, modules) | (jobs.guarding(folder, rules) if guarded else {}) | (variables or {})
+    with ray_sandbox.opened() as sandbox:
+        words = _words(folder, sandbox, faults, validation, settings)
+        done = sandbox.python(*words, variables=variables, timeout=timeout, bugs=bugs)
+    return jobs.Job.of(done, folder, metrics(folder))
+
+
+def checked(faults, settings):
+    """Under `rlguard check`. Gives the finished process, what it printed, and the job's folder."""
+    folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
+    with ray_sandbox.opened() as sandbox:
+        words = _words(folder, sandbox, faults, "none", settings)
+        return *checking.command(*words, run=sandbox.python, variables=environment(folder)), folder
+
+
+def _words(folder, sandbox, faults, validation, settings):
     overrides = _JOB | _under("actor_rollout_ref", _WORKERS | {"model.path": proof.model_folder()})
     overrides |= {"data.train_files": _prompts(faults), "data.val_files": _prompts([validation], first=1000)}
     overrides |= {"trainer.default_local_dir": folder / "checkpoints", "hydra.run.dir": folder / "hydra"}
-    with ray_sandbox.opened() as sandbox:
-        ray_options = {f"++{name}": value for name, value in sandbox.init_options(cpus=8, gpus=2).items()}
-        overrides |= _under("ray_kwargs.ray_init", ray_options) | (settings or {})
-        arguments = [f"{name}={value}" for name, value in overrides.items()]
-        done = sandbox.python(
-            "-m", "verl.trainer.main_ppo", *arguments, variables=variables, timeout=timeout, bugs=bugs
-        )
-    return jobs.Job.of(done, folder, metrics(folder))
+    ray_options = {f"++{name}": value for name, value in sandbox.init_options(cpus=8, gpus=2).items()}
+    overrides |= _under("ray_kwargs.ray_init", ray_options) | (settings or {})
+    return ["-m", "verl.trainer.main_ppo", *(f"{name}={value}" for name, value in overrides.items())]
 
 
 def environment(folder, modules=()):

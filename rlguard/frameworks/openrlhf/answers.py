@@ -50,6 +50,10 @@ def _is_pairs(dataset: Any) -> bool:
     return hasattr(dataset, "chosens")
 
 
+def _texts_of(dataset: Any) -> tuple[str, ...]:
+    return ("prompts", "chosens", "rejects") if _is_pairs(dataset) else ("prompts", "responses")
+
+
 def _too_long(dataset: Any) -> _long_rows.Search:
     roomier, limit = copy.copy(dataset), dataset.max_length
     roomier.max_length = limit + 1
@@ -64,8 +68,7 @@ def _too_long(dataset: Any) -> _long_rows.Search:
             return max(len(chosen), len(rejected)) > limit and not chosen[: limit - 1].equal(rejected[: limit - 1])
         return False
 
-    names = ("prompts", "chosens", "rejects") if _is_pairs(dataset) else ("prompts", "responses")
-    texts = zip(*(_tables.in_chunks(getattr(dataset, name)) for name in names), strict=True)
+    texts = zip(*(_tables.in_chunks(getattr(dataset, name)) for name in _texts_of(dataset)), strict=True)
     sizes = (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, own)) + 2 for prompt, *own in texts)
     return _long_rows.search(sizes, limit, is_too_long, _MOST_TRIED)
 
@@ -82,8 +85,9 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[templ
     keys = ("prompt_key", "chosen_key", "rejected_key") if _is_pairs(dataset) else ("input_key", "output_key")
     columns = [getattr(dataset, key) for key in keys]
     (cells,) = _tables.rows_of(table, [source], list(dict.fromkeys(filter(None, columns))))
-    if any(column and cells.get(column) is None for column in columns):
-        return
+    texts = [getattr(dataset, name)[row] for name in _texts_of(dataset)]
+    if any(column and cells.get(column) is None for column in columns) or {*map(type, texts)} != {str}:
+        return  # that is `malformed-row`
     own: list[Any]
     prompt, *own = (cells[column] if column else None for column in columns)
     roomy = copy.copy(dataset)
@@ -103,7 +107,7 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[templ
             return template_mismatch.MERGED
         if _is_pairs(dataset) and prompt is None and own[0][:-1] != own[1][:-1]:
             return template_mismatch.OTHER_PROMPT
-        return _templates.why_answers_start_late(tokenizer)
+        return _templates.why_answers_start_late(tokenizer, template_mismatch.REWRITTEN)
 
     sides = []
     for answer, chat, ids in zip(own, chats, taught, strict=True):

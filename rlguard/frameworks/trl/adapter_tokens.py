@@ -73,7 +73,9 @@ def _read(trainer: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     if causal and (found := _batches.supervised(batch, getattr(tokenizer, "pad_token_id", None))):
         (ids, masks), aligned = found
         if aligned and kinds[:1] == ["sft"] and ids and masks:
-            in_pieces = trainer.args.packing and _collation.cuts_into_chunks(trainer.args)
+            args = trainer.args
+            joined = (args.packing or getattr(args, "padding_free", False)) and "position_ids" not in batch
+            in_pieces = joined or (args.packing and _collation.cuts_into_chunks(args))
             teaches = "answers" if not in_pieces and _has_answers(tokenizer, ids, masks) else "text"
     elif causal and _PREFERENCES.intersection(kinds) and (rows := _batches.preferences(batch, trainer)):
         (ids, masks), teaches = rows, "preferences"

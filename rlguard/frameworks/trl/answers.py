@@ -62,9 +62,11 @@ def _compared(tokenizer: Any, args: Any, rows: dict[int, dict[str, Any]]) -> Ite
         def reason(row: dict[str, Any] = row, cell: Any = cell) -> Reason:
             if isinstance(cell, str):
                 return template_mismatch.MERGED
-            found = _templates.why_answers_start_late(tokenizer, **row.get("chat_template_kwargs") or {})
-            marked = row.get("assistant_masks") and ("completion" not in row or found is template_mismatch.UNKNOWN)
-            return template_mismatch.MARKED if marked else found
+            marked = template_mismatch.MARKED if row.get("assistant_masks") else None
+            if marked and "completion" not in row:
+                return marked
+            options = row.get("chat_template_kwargs") or {}
+            return _templates.why_answers_start_late(tokenizer, marked or template_mismatch.REWRITTEN, **options)
 
         # A template may mark only the last turn on purpose.
         texts = (_vocabulary.decode(tokenizer, each) for each in (ids, taught))

@@ -122,7 +122,7 @@ def _cut_while_building(trainer: Any, tokenizer: Any, split: Split) -> Fault | N
     def is_cut(row: Any, side: str) -> bool:
         whole, kept = _vocabulary.encode(tokenizer, row["prompt"] + row[side]), row[f"{side}_input_ids"]
         added = (kept[:1] == [tokenizer.bos_token_id] != whole[:1]) + (whole[-1:] != [tokenizer.eos_token_id])
-        return bool(len(kept) <= limit < len(whole) + added)
+        return bool(max(len(kept), limit) < len(whole) + added)
 
     texts = zip(*(_tables.cells(table, column) for column in ("prompt", *sides)), strict=True)
     sizes = (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, answers)) for prompt, *answers in texts)

@@ -8,6 +8,7 @@ from rlguard.frameworks import _callers, _long_rows, _templates, _vocabulary
 from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.rules import stop_token, template_mismatch
 from rlguard.rules.base import Fault, quoted
+from rlguard.rules.dropped_rows import Reason
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
@@ -15,6 +16,7 @@ _MOST_ORDERS = 16
 _SLACK = 1024
 """Tokens that the single turns may have over the whole chat. verl pads a row to its limit."""
 _OWN_DATASET = "set data.custom_cls to a dataset that renders each chat whole"
+_ALONE = Reason("verl renders each turn alone, and the chat template then leaves that part out", _OWN_DATASET)
 
 
 @guard(
@@ -64,8 +66,8 @@ def _compare(call: Call) -> Fault | None:
         )
         said, options = _templates.answers_in(_sft.chat(dataset, row)), _options(dataset, row)
 
-        def reason(options: dict[str, Any] = options) -> Any:
-            return _templates.why_answers_start_late(dataset.tokenizer, **options)
+        def reason(options: dict[str, Any] = options) -> Reason:
+            return _templates.why_answers_start_late(dataset.tokenizer, _ALONE, **options)
 
         sample.append(template_mismatch.Row(row, said, next(texts), next(texts), reason))
     return _refused(call, refused) or template_mismatch.check(sample, len(dataset))
