@@ -58,7 +58,7 @@ def test_a_sample_of_batches_says_nothing_that_the_survey_has_said():
     fields = {"loss_mask": [[False] * 2, [True]], "cut": [True, False], "limit": 2, "names": {"max_length": "length"}}
     for check in (no_loss_tokens.check_sample, cut_text.check):
         assert [(fault.rows, fault.default) for fault in faults(check, Tokens(**fields))] == [([0], None)]
-        assert not faults(check, Tokens(**fields, surveyed=True))
+        assert not faults(check, Tokens(**fields, surveyed=["no-loss-tokens", "cut-text"]))
 
 
 def test_a_short_row_without_loss_is_not_put_down_to_the_limit():

@@ -168,9 +168,10 @@ def test_a_local_name_that_a_guard_reads_is_checked_when_it_attaches(packages, c
     packages(modules | {name: modules[name].replace("all_process_advantages", "renamed")})
     rlguard.install()
     importlib.import_module(name)
-    (status,) = [
+    statuses = [
         each for each in rlguard.status() if each.target.endswith("GRPOTrainer._generate_and_score_completions")
     ]
+    (status,) = [each for each in statuses if "no-signal" in each.rules]
     assert "no local variable all_process_advantages" in status.reason
 
 

@@ -80,7 +80,8 @@ def test_reward_count(returned, wrong):
         (None, "is null"),
         ("hi", "is not a list of messages"),
         ([], "has no messages"),
-        ([{"from": "human", "value": "hi"}], "has a message with no 'role'"),
+        ([{"from": "human", "value": "hi"}], "has ShareGPT's keys 'from' and 'value'"),
+        ([{"speaker": "user", "content": "hi"}], "has a message with no 'role'"),
         ([{"role": "user", "content": None}], "has a message with no 'content'"),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 
 from integrations import checking, proof
 from integrations.proof import chat, prove
-from integrations.skyrl.rig import training
+from integrations.skyrl.rig import VERSION, training
 
 
 def test_prompts_with_two_bos():
@@ -22,8 +22,9 @@ def test_check_counts_what_the_filter_drops(tmp_path, capfd):
 
 
 @pytest.mark.processes
+@proof.needs(VERSION >= (0, 2), "dispatch through which the workers stand in")
 def test_check_ends_a_run_before_its_first_step():
-    script = "from integrations.skyrl import rig; rig.training(rows=5, long={0})(); print('trained')"
+    script = "from integrations.skyrl import workers; workers.training(2)(); print('trained')"
     done, outcome = checking.command("-c", script)
-    assert (done.returncode, outcome["rows"], outcome["lost"], outcome["steps"]) == (0, 5, {"dropped-rows": 1}, 2)
+    assert (done.returncode, outcome["rows"], outcome["lost"], outcome["steps"]) == (0, 4, {}, 2)
     assert checking.taught(outcome) and "trained" not in done.stderr

@@ -69,7 +69,7 @@ def test_every_answer_loses_its_stop(kind):
 
 @needs(SINGLE_TURN, "dataset that appends EOS")
 def test_a_tokenizer_without_eos():
-    action = loss_tokens([SHORT], "single turn", tokenizer=vocabularies.changed(eos_token=None))
+    action = loss_tokens([SHORT] * 2, "single turn", tokenizer=vocabularies.changed(eos_token=None))
     assert prove(action, "stop-token", "raise", "no EOS token").bare.is_a(TypeError)
 
 

@@ -23,7 +23,7 @@ def loader(framework: str) -> Target:
 
 
 def fields(model: Any, processor: Any, batch: Any, *, as_it_is: bool) -> dict[str, Any]:
-    """Of a Tokens. Not `as_it_is` if code of the user's may change the ids on their way to the model."""
+    """Of a Tokens. Not `as_it_is` if the ids may change on their way to the model, or lose their padding."""
     model, tokenizer = innermost(model), _vocabulary.tokenizer_in(processor)
     if model is None or tokenizer is None:
         return {}

@@ -117,8 +117,7 @@ def _survey(
     tallies = {length: _Tally() for length in job.lengths}
     work = len(numbers) * len(tallies)
     with tqdm(total=work, desc="rlguard check", unit="row", file=progress, delay=3, leave=False, mininterval=1) as bar:
-        for start in range(0, len(numbers), SHARD):
-            part = numbers[start : start + SHARD]
+        for part in _shards(numbers):
             with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
                 # `datasets` writes its caches beside a table's file, so the shard gets a file of its own.
                 shard = rows.select(part).flatten_indices(cache_file_name=os.path.join(folder, "shard.arrow"))
@@ -142,6 +141,12 @@ def _survey(
         "length_applies": getattr(adapter, "has_limit", lambda _: True)(job),
     }
     return outcome, first.rules
+
+
+def _shards(numbers: Sequence[int]) -> list[Sequence[int]]:
+    """Of even sizes, as verl's older SFT dataset crashes on a single row."""
+    size, count = len(numbers), -(-len(numbers) // SHARD)
+    return [numbers[size * at // count : size * (at + 1) // count] for at in range(count)]
 
 
 def _count(

@@ -62,6 +62,7 @@ def batch_is_loaded(call: Call) -> Steps:
         getattr(_embeddings.innermost(trainer.model), "generation_config", None),
         getattr(dataset, "max_length", None),
     )
+    drops_padding = value(call.outer["args"], "ds.packing_samples")
     names = {"max_length": flag("data.max_len")}
     if value(call.outer["args"], "ds.lora.rank"):
         names["train_output"] = f"drop {flag('ds.lora.rank')}, or start from an instruct model"
@@ -70,7 +71,7 @@ def batch_is_loaded(call: Call) -> Steps:
     event = Tokens(
         **fields,
         **_vocabulary.fields(_tokenizer(trainer), config),
-        **_embeddings.fields(trainer.model, _tokenizer(trainer), ids, as_it_is=not own_loss),
+        **_embeddings.fields(trainer.model, _tokenizer(trainer), ids, as_it_is=not own_loss and not drops_padding),
         limit=limit,
         cut=[len(row) == limit for row in fields["ids"]],
         # A row that fills the limit need not have been cut, so only the survey says so.

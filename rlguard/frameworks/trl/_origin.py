@@ -56,6 +56,13 @@ def copys_module(trainer: object) -> str:
     return copy.__module__ if (copy := _copy_behind(trainer)) else ""
 
 
+def is_helper(trainer: object, function: Any, *starts: str) -> bool:
+    """Whether it is a function of TRL's, or of the copy's, whose name starts in one of these ways."""
+    home = layers.home(function)
+    known = home.startswith("trl.") or (home and home == copys_module(trainer))
+    return bool(known) and function.__name__.startswith(starts)
+
+
 def users_code(trainer: object, *names: str) -> str:
     """The first of these methods that is the user's, or ''."""
     return next((name for name in names if not is_stock(trainer, name)), "")

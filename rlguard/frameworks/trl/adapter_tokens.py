@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from rlguard.events import Teaching, Tokens
-from rlguard.frameworks import _embeddings, _first_batches, _tables, _templates, _vocabulary
+from rlguard.frameworks import _callers, _embeddings, _first_batches, _tables, _templates, _vocabulary
 from rlguard.frameworks._first_batches import FirstBatches, is_ids, unpadded
 from rlguard.frameworks.trl import _batches, _collation, _origin, _prompt_limit, _splits
 from rlguard.frameworks.trl._generation_batch import GENERATE
@@ -16,6 +16,7 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.guard import NOT_OURS, RUN, Emit, Steps, guard, instance
 
 _PREFERENCES = {"dpo", "kto", "cpo", "orpo"}
+_LOSS = tuple(name for name in _origin.LOSS if name != "get_batch_samples")
 _ONLINE = {"grpo", "rloo", "online-dpo"}
 _INNER: dict[str, Any] = {
     "emits": [Tokens],
@@ -105,10 +106,13 @@ def _has_answers(tokenizer: Any, ids: list[list[int]], masks: list[list[bool]]) 
 
 def _of_offline_run(call: Call, batch: Mapping[str, Any]) -> dict[str, Any]:
     trainer = call.instance
-    args, own_loss = trainer.args, _origin.users_code(trainer, *_origin.LOSS[:-1])
+    args, own_loss = trainer.args, _origin.users_code(trainer, *_LOSS)
+    drops_padding = getattr(args, "padding_free", False) and "labels" not in batch
     return {
         **_of_run(trainer),
-        **_embeddings.fields(trainer.model, trainer.processing_class, batch, as_it_is=not own_loss),
+        **_embeddings.fields(
+            trainer.model, trainer.processing_class, batch, as_it_is=not own_loss and not drops_padding
+        ),
         "surveyed": lambda: _surveyed(call),
         "shuffled": lambda: (
             isinstance(trainer.train_dataset, Sized)
@@ -134,9 +138,10 @@ def _surveyed(call: Call) -> list[str]:
     table = _splits.is_plain_table(dataset)
     # A piece of a longer text may rightly be all prompt.
     in_pieces = supervised and args.packing and _collation.cuts_into_chunks(args)
+    prepared_by_trl = not _callers.first_override(trainer, ("_prepare_dataset",), "trl")
     known = {
         no_loss_tokens.RULE.name: in_pieces or (stock and (table or _tables.is_stream(dataset) or not supervised)),
-        cut_text.RULE.name: (stock and table) or call.row_count(trainer, None).cut,
+        cut_text.RULE.name: (stock and table and prepared_by_trl) or call.row_count(trainer, None).cut,
     }
     return [rule for rule, surveyed in known.items() if surveyed]
 

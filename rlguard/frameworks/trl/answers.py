@@ -9,7 +9,6 @@ from rlguard.frameworks.trl import _origin, _splits
 from rlguard.frameworks.trl._targets import MAP, stable
 from rlguard.rules import template_mismatch
 from rlguard.rules.dropped_rows import Reason
-from rlguard.runtime import layers
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
 
@@ -37,8 +36,7 @@ def answers(call: Call) -> Steps:
 
 @answers.also(MAP, reads=["function"], inner=True)
 def tokenising(call: Call) -> Steps:
-    function = call["function"]
-    if call.outer and layers.home(function).startswith("trl.") and function.__name__.startswith("tokenize"):
+    if call.outer and _origin.is_helper(call.outer.instance, call["function"], "tokenize"):
         yield RUN
         table, numbers = call.result, _templates.sample(len(call.result))
         rows = _tables.rows_of(table, numbers, (*_TEXTS, *_IDS, *_MASKS, "chat_template_kwargs"))

@@ -4,16 +4,14 @@ import dataclasses
 from typing import Any
 
 from rlguard.frameworks import _embeddings, _tables, _templates, _vocabulary
-from rlguard.frameworks.trl import _collation, _splits
+from rlguard.frameworks.trl import _collation, _origin, _splits
 from rlguard.frameworks.trl._collation import Collation
 from rlguard.frameworks.trl._splits import TRAIN, Split
 from rlguard.frameworks.trl._targets import MAP, constructors
 from rlguard.rules import cut_text, stop_token
-from rlguard.runtime import layers, policy, settings
+from rlguard.runtime import policy, settings
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
-
-_CUTTERS = ("truncate", "_pack_")
 
 
 @guard(
@@ -42,8 +40,7 @@ def cut_rows(call: Call) -> Steps:
 
 @cut_rows.also(MAP, reads=["function"], inner=True)
 def before_cutting(call: Call) -> Steps:
-    function = call["function"]
-    if call.outer and layers.home(function).startswith("trl.") and function.__name__.startswith(_CUTTERS):
+    if call.outer and _origin.is_helper(call.outer.instance, call["function"], "truncate", "_pack_"):
         call.outer.notes["whole"].append(call.instance)
     yield None
 

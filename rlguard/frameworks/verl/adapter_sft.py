@@ -77,7 +77,7 @@ def first_batches(call: Call) -> Steps:
         yield Emit(
             Tokens(
                 **_vocabulary.fields(config.tokenizer, config.generation_config),
-                **_embeddings.fields(model, config.tokenizer, [data["input_ids"]], as_it_is=True),
+                **_embeddings.fields(model, config.tokenizer, [data["input_ids"]], as_it_is=attention is None),
                 ids=ids,
                 loss_mask=[[bool(each) and at > 0 for at, each in enumerate(mask)] for mask in masks],
                 teaches="answers" if any(1 in mask and mask.index(1) > 1 for mask in masks) else "text",
