@@ -50,6 +50,8 @@ def packages(tmp_path, monkeypatch):
 
     def write(modules):
         toy.write_modules(root, modules)
+        for name in modules.keys() & sys.stdlib_module_names:  # a guard has a target there too
+            monkeypatch.delitem(sys.modules, name, raising=False)
         written.update(name.partition(".")[0] for name in modules)
         return root
 

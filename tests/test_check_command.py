@@ -41,8 +41,20 @@ def test_a_command_that_ends_by_itself(code):
 @pytest.mark.parametrize("switch", ["", "import rlguard; rlguard.install('off')"])
 def test_a_loop_of_its_own_takes_no_step(packages, switch):
     script = f"{switch}\nimport torch.autograd, torch.optim.optimizer as o\ntorch.autograd.backward()\n"
+    script += "def _init_optim_state(): o.step()\n_init_optim_state(); print('loaded')\n"
     done = check(script + "try: o.step()\nfinally: print('went on')", PYTHONPATH=packages(STUBS), RLGUARD=0)
-    assert (done.returncode, done.stdout) == (2, "went backward\n") and "came to an optimizer step" in done.stderr
+    assert (done.returncode, done.stdout) == (
+        2,
+        "went backward\nloaded\n",
+    ) and "came to an optimizer step" in done.stderr
+
+
+def test_a_job_for_a_ray_cluster_is_refused(packages):
+    sdk = "ray.dashboard.modules.job.sdk"
+    modules = {sdk.rsplit(".", depth)[0]: "" for depth in range(1, 5)}
+    modules[sdk] = "class JobSubmissionClient:\n    def __init__(self): print('connected')"
+    done = check(f"import {sdk}; {sdk}.JobSubmissionClient()", PYTHONPATH=packages(modules))
+    assert (done.returncode, done.stdout) == (2, "") and "train for real" in done.stderr
 
 
 def test_nothing_is_saved(packages):

@@ -85,7 +85,7 @@ def test_a_million_repeats_keep_the_file_small_and_survive_kill_9(run, tmp_path)
     """)
     assert done.returncode == -signal.SIGKILL
     assert 950_000 <= merged_count(tmp_path / "logs") <= 1_000_000
-    assert sum(len(path.read_text().splitlines()) for path in (tmp_path / "logs").iterdir()) < 300
+    assert sum(each["event"] == "count" for each in events(tmp_path / "logs")) < 300
 
 
 def test_the_count_is_exact_after_a_normal_exit(run, tmp_path):

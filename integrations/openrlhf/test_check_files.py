@@ -40,6 +40,7 @@ def put(folder, files):
         ({"d.json.xz": lzma.compress(json.dumps(ROWS).encode())}, ["d.json.xz"]),
         ({"b.jsonl": lines(ROWS[:3]), "a.tsv": table(ROWS[3:], "\t")}, ["b.jsonl", "a.tsv", "b.jsonl"]),
         ({"p-0.jsonl": lines(ROWS[:1]), "p-1.jsonl": "", "p-2.jsonl": lines(ROWS[1:])}, ["p-*.jsonl"]),
+        ({"a.jsonl": "", "b.jsonl": lines(ROWS)}, ["a.jsonl", "b.jsonl"]),
         ({"s/train_0.jsonl": lines(ROWS[:3]), "s/extra.jsonl": lines(ROWS[3:]), "s/notes.txt": "?"}, ["s"]),
         ({"s/a.JSONL": lines(ROWS[:3]), "s/more/b.csv": table(ROWS[3:]), "s/.cache/c.jsonl": "?"}, ["s"]),
         ({"s/train.jsonl": lines(ROWS), "s/test.jsonl": lines(ROWS[:1])}, ["s"]),
@@ -80,6 +81,19 @@ def test_what_cannot_be_read_is_named(tmp_path, capfd, files, cause):
     put(tmp_path, files)
     code, out, err = check(capfd, next(tmp_path.iterdir()), "openrlhf-rm", 64)
     assert (code, out, len(err.splitlines())) == (2, "", 1) and cause in err, err
+
+
+def test_a_folders_other_files_are_listed(tmp_path, capfd):
+    put(tmp_path, {"train.jsonl": lines(ROWS), "test.jsonl": lines(ROWS[:1]), "more.zip": "PK", "README.md": "?"})
+    _, outcome, _ = check(capfd, tmp_path, "openrlhf-rm", 64, "--json", "--split", "test")
+    assert (outcome["rows"], outcome["left_out"]) == (1, [str(tmp_path / name) for name in ("more.zip", "train.jsonl")])
+
+
+def test_a_folder_in_a_format_that_only_datasets_reads(tmp_path, capfd):
+    rows = pyarrow.Table.from_pylist(ROWS)
+    with pyarrow.ipc.new_stream(str(tmp_path / "train.arrow"), rows.schema) as writer:
+        writer.write_table(rows)
+    assert counts(capfd, tmp_path, "openrlhf-rm", 64)["usable"] == 5
 
 
 ODD = [

@@ -26,5 +26,5 @@ def test_check_counts_what_the_filter_drops(tmp_path, capfd):
 def test_check_ends_a_run_before_its_first_step():
     script = "from integrations.skyrl import workers; workers.training(2)(); print('trained')"
     done, outcome = checking.command("-c", script)
-    assert (done.returncode, outcome["rows"], outcome["lost"], outcome["steps"]) == (0, 4, {}, 2)
+    assert (done.returncode, outcome["rows"], outcome["lost"], outcome["steps"]) == (0, 2, {}, 1)
     assert checking.taught(outcome) and "trained" not in done.stderr

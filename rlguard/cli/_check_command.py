@@ -15,7 +15,7 @@ from typing import Any
 from rlguard.cli import _records
 from rlguard.preflight import processes
 from rlguard.rules.base import counted
-from rlguard.runtime import children, settings
+from rlguard.runtime import children, rehearsal, settings
 from rlguard.runtime.log import printable
 
 _OTHER_RANKS = {"step": 60.0, "stop": 3.0, "save": 3.0, "submit": 0.0}
@@ -34,6 +34,7 @@ def execute(command: Sequence[str], max_loss: Fraction | None, as_json: bool) ->
     chosen = settings.resolve(os.environ, mode="fix" if settings.switched_off(os.environ) else None)
     with tempfile.TemporaryDirectory(prefix="rlguard-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
+        (folder / rehearsal.MARKER).touch()
         variables = children.variables_for(settings.Settings(chosen.mode, chosen.rules, scratch))
         with processes.running(command, variables | {settings.REHEARSAL: scratch}, 2 if as_json else 1) as child:
             code = _wait(child, folder)

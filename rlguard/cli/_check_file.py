@@ -43,6 +43,8 @@ def _lines(job: Job, outcome: dict[str, Any]) -> Iterator[str]:
     yield f"{job.data}: {size}, columns {', '.join(outcome['columns'].values())}"
     if len(files := outcome["files"]) > 1:
         yield "read in this order: " + listing([f"{each['name']} ({each['rows']})" for each in files], shown=8)
+    if outcome["left_out"]:
+        yield f"left out, as empty or of another split or format: {listing(outcome['left_out'], shown=8)}"
     yield f"{job.target} on {outcome['framework']}, with {job.tokenizer}"
     yield ""
     yield f"{'length':>8}{'usable':>9}{'':<{_BAR + 11}}{'cut':>7}  lost"

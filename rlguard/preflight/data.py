@@ -31,8 +31,8 @@ def load(sources: Sequence[File | Path | str], split: str, scratch: Path) -> lis
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     parts: dict[object, Part] = {}
     for source in sources:
-        if isinstance(source, str) or (isinstance(source, Path) and files.is_saved_dataset(source)):
-            parts[source] = Part(str(source), _dataset(source, split))
+        if isinstance(source, str) or (isinstance(source, Path) and not _holds_shards(source)):
+            parts[source] = Part(str(source), _dataset(source, split, scratch))
             continue
         for file in [source] if isinstance(source, File) else files.in_folder(source, split, scratch):
             if file.path.resolve() not in parts:
@@ -40,6 +40,13 @@ def load(sources: Sequence[File | Path | str], split: str, scratch: Path) -> lis
                     str(file.path), _file(file, Path(tempfile.mkdtemp(dir=scratch))), file
                 )
     return [part for part in parts.values() if part.table is not None and len(part.table)]
+
+
+def left_out(sources: Sequence[File | Path | str], parts: Sequence[Part]) -> list[str]:
+    """The files of the folders that gave no rows."""
+    read = {part.file.path.resolve() for part in parts if part.file}
+    folders = [source for source in sources if isinstance(source, Path) and _holds_shards(source)]
+    return [str(path) for folder in folders for path in files.shown_in(folder) if path.resolve() not in read]
 
 
 def joined(parts: Sequence[Part], columns: Collection[str]) -> Any:
@@ -77,14 +84,21 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
 
 
-def _dataset(source: Path | str, split: str) -> Any:
+def _holds_shards(folder: Path) -> bool:
+    return not files.is_saved_dataset(folder) and any(map(File.if_known, files.shown_in(folder)))
+
+
+def _dataset(source: Path | str, split: str, scratch: Path) -> Any:
     import datasets
 
+    local = isinstance(source, Path)
     try:
-        saved = isinstance(source, Path)
-        table = datasets.load_from_disk(str(source)) if saved else datasets.load_dataset(source, split=split)
+        if local and files.is_saved_dataset(Path(source)):
+            table = datasets.load_from_disk(str(source))
+        else:
+            table = datasets.load_dataset(str(source), split=split, cache_dir=str(scratch) if local else None)
     except Exception as error:
-        lead = f"cannot read {source}" if saved else f"{source} is no file here, and did not load from the hub"
+        lead = f"cannot read {source}" if local else f"{source} is no file here, and did not load from the hub"
         raise InputError(f"{lead}: {one_line(error.__cause__ or error)}") from None
     if isinstance(table, dict):
         if split not in table:

@@ -13,7 +13,7 @@ from rlguard.runtime.errors import InputError
 
 _KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
-_NO_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
+_NO_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json", "README.md"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ class File:
             yield plain
 
 
+def shown_in(folder: Path) -> list[Path]:
+    """Its files that may hold data."""
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _NO_DATA]
+    return [path for path in paths if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)]
+
+
 def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
 
@@ -67,19 +73,16 @@ def resolve(sources: Sequence[str]) -> list[File | Path | str]:
             File.if_known(path) or source.count("/") > 1 or source[:1] in "./~" or glob.has_magic(source)
         ):
             raise InputError(f"{source} " + ("matches no file" if glob.has_magic(source) else "does not exist"))
+        alone = len(sources) == len(matches) == 1
         for match in matches:
-            found.setdefault(match.resolve(), match if match.is_dir() else _with_rows(File.named(match), matches))
+            found.setdefault(match.resolve(), match if match.is_dir() else _with_rows(File.named(match), alone))
         found |= {} if matches else {source: source}
     return list(found.values())
 
 
 def in_folder(folder: Path, split: str, scratch: Path) -> list[File]:
     """`datasets` would pass over a shard whose name shows no split, and say nothing."""
-    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _NO_DATA]
-    shown = [path for path in paths if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)]
-    files = {os.path.abspath(path): file for path in shown if (file := File.if_known(path))}
-    if not files:
-        raise InputError(f"{folder} holds no file that ends in {', '.join(_KINDS)}")
+    files = {os.path.abspath(path): file for path in shown_in(folder) if (file := File.if_known(path))}
     splits = _splits_in(folder, scratch) or {"train": list(files)}
     if split not in splits:
         raise InputError(f"{folder} has no split {split!r}; choose one of {', '.join(splits)} with --split")
@@ -113,9 +116,9 @@ def is_blank(file: IO[bytes]) -> bool:
     return not any(block.strip(b"\xef\xbb\xbf \t\r\n[]") for block in iter(lambda: file.read(4096), b""))
 
 
-def _with_rows(file: File, matches: Sequence[Path]) -> File:
+def _with_rows(file: File, alone: bool) -> File:
     """One of many shards may be empty."""
     with file.path.open("rb") as raw:
-        if len(matches) == 1 and is_blank(raw):
+        if alone and is_blank(raw):
             raise InputError(f"{file.path} is empty")
     return file

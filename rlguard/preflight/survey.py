@@ -92,8 +92,10 @@ def run(job: Job, progress: TextIO) -> dict[str, Any]:
             outcome, rules = _survey(job, table, roles, Path(scratch), progress)
         except ImportError as error:
             raise InputError(f"{job.framework} does not import here: {data.one_line(error)}") from None
+        outcome["files"] = [{"name": part.name, "rows": len(part.table)} for part in parts]
+        outcome["left_out"] = data.left_out(sources, parts)
         sorting.write(outputs, parts, table, rules)
-    return outcome | {"files": [{"name": part.name, "rows": len(part.table)} for part in parts]}
+    return outcome
 
 
 def _survey(

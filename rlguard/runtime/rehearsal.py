@@ -9,8 +9,10 @@ import functools
 import itertools
 import json
 import os
+import re
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
@@ -29,7 +31,11 @@ _ENDINGS: dict[Ending, tuple[str, ...]] = {
     "submit": supported.SUBMITS,
 }
 _LONGEST_WAIT = 120
-"""Seconds. On another node nobody comes to end the process."""
+"""Seconds, in case the checker itself has been killed."""
+_ALLOCATING = re.compile(r"init\w*_optim|dummy_step")
+"""torch, DeepSpeed and Megatron take an empty step to make an optimizer's state, as when they load a checkpoint."""
+MARKER = "checker"
+"""A file in the folder, which shows that the checker reads it. Another node has only made a folder of that name."""
 
 _seen: set[str] = set()
 
@@ -59,20 +65,29 @@ def end(reason: Ending) -> None:
         _note("end", reason=reason, ranks=int(ranks))
         sys.stdout.flush()
         sys.stderr.flush()
-        time.sleep(_LONGEST_WAIT)
+        time.sleep(_LONGEST_WAIT * _is_read())
     finally:
         os._exit(1)
 
 
 def _attach(module: ModuleType, name: str) -> None:
     if f"{name}:" == _OPTIMIZER:
-        module.register_optimizer_step_pre_hook(lambda *_: end("step"))
+        module.register_optimizer_step_pre_hook(_before_optimizer_step)
     elif _BACKWARD.startswith(f"{name}:"):  # one before any trainer may be part of the model's set-up
         _put_before(module, _BACKWARD, lambda: end("step") if "trainer" in _seen else None)
     for reason, paths in _ENDINGS.items():
         for path in paths:
             if path.startswith(f"{name}:"):
                 _put_before(module, path, functools.partial(end, reason))
+
+
+def _before_optimizer_step(*_: object) -> None:
+    if not any(_ALLOCATING.search(frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())):
+        end("step")
+
+
+def _is_read() -> bool:
+    return os.path.exists(os.path.join(settings.REHEARSAL_FOLDER or "", MARKER))
 
 
 def _put_before(module: ModuleType, path: str, action: Callable[[], None]) -> None:
@@ -102,6 +117,8 @@ def _pieces(tokens: Tokens) -> list[dict[str, Any]]:
 
 def _note(kind: str, **fields: object) -> None:
     _seen.add(kind)
+    if not _is_read():
+        return
     rank = os.environ.get("RANK", "0").zfill(6)
     path = os.path.join(settings.REHEARSAL_FOLDER or "", f"{kind}-{rank}-{os.urandom(4).hex()}")
     with open(path, "w") as file:

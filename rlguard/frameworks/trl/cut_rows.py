@@ -62,7 +62,11 @@ def _survey(call: Call, split: Split, packed: bool, keep_end: bool) -> Steps:
     effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
     fix = cut_text.length_to_fit("max_length", lengths[rows].tolist(), len(table))
     # Only before packing has TRL shuffled the table that it cuts.
-    numbers = sorted(_tables.positions(table)[rows].tolist()) if packed else rows
+    numbers = (
+        sorted(_tables.positions(table)[rows].tolist())
+        if packed and getattr(trainer.args, "shuffle_dataset", False)
+        else rows
+    )
     fault = cut_text.in_dataset(
         "row", numbers, len(table), cut_text.Limit(limit, f"max_length={limit}", effect, fix), complete=True
     )

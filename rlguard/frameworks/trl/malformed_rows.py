@@ -17,6 +17,7 @@ from rlguard.runtime.guard import ATTEMPT, NOT_OURS, Steps, guard, instance
 _ONLINE = ("GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer")
 _TOKENISED = {"input_ids", "chosen_ids", "chosen_input_ids", "input_ids_chosen"}
 _ANSWERS = ("prompt", "completion", "chosen", "rejected", "messages", "text")
+_RENDERED = (malformed_row.GPT_ROLE, malformed_row.FROM_AND_VALUE, malformed_row.NO_CONTENT)
 
 Problem = Callable[[Any], str | None]
 
@@ -36,7 +37,7 @@ def rows(call: Call) -> Steps:
             if fault:
                 fault.where = split.label
                 yield fault
-    if crashed:
+    if crashed and _tables.is_stream(call["train_dataset"]):
         yield _streamed_row(call)
 
 
@@ -113,7 +114,10 @@ def _without_crash(call: Call, split: Split, online: bool) -> Fault | None:
         problem = _problem_in(column, template)
         if not (problem(next(_tables.cells(table, column))) or _has_nulls(table.data.column(column))):
             continue
-        problems = list(map(problem, _tables.cells(table, column)))
+        # An offline trainer that has got past a null does not read that column.
+        problems = [
+            each if online or each in _RENDERED else None for each in map(problem, _tables.cells(table, column))
+        ]
         if fault := malformed_row.check_column(column, problems, len(table)):
             crashes = online and malformed_row.NULL in problems and trainer.args.max_steps < 0
             fatal = split.label == TRAIN and (crashes or _origin.rows_in(trainer.train_dataset) == 0)
@@ -174,6 +178,8 @@ def _has_text(message: Mapping[str, Any]) -> bool:
 def _streamed_row(call: Call) -> Fault | None:
     """It is still in the frame of TRL's function that failed on it."""
     frames = [frame for frame in call.crashed_frames() if frame.f_globals.get("__name__", "").startswith("trl.")]
+    if frames and frames[-1].f_code.co_name == "_func":  # it calls the user's formatting_func
+        return None
     row = next((each for frame in reversed(frames) if isinstance(each := frame.f_locals.get("example"), Mapping)), {})
     read = [column for column in _ANSWERS if column in row]
     for column in read[:-1] if len(read) > 1 and read[-1] == "text" else read:
