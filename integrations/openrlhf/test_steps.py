@@ -114,7 +114,7 @@ def test_lora_leaves_the_new_head_frozen_and_unsaved():
         ds__lora__target_modules="q_proj",
     )
     shown = prove(action, "reward-head", "warn", "new head is not trained", flag("ds.lora.rank"))
-    if VERSION >= (0, 9):  # here, 0.8 goes on to crash before it saves
+    if VERSION >= (0, 11):  # here, older releases go on to crash before they save
         assert shown.bare and not [name for name in shown.bare if "score" in name]
 
 

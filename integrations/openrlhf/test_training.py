@@ -90,7 +90,8 @@ def test_check_counts_what_a_real_run_loses(kind, tmp_path, capfd):
     ]
     rows += [] if kind == "sft" else [CUT]
     run = proof.guarded(training(kind, rows, **({"data__output_key": "output"} if kind == "sft" else {})))
-    found = [finding for finding in run.findings if "affected" in finding.details]
+    found = [finding for finding in run.findings if "affected" in finding.details and finding.rule != "cut-text"]
     result = checking.counts(capfd, checking.write_jsonl(tmp_path / "d.jsonl", rows), f"openrlhf-{kind}", 32)
     assert result["lost"] == {finding.rule: finding.details["affected"] for finding in found} != {}
+    assert result["cut"] == sum(finding.details["affected"] for finding in run.findings if finding.rule == "cut-text")
     assert result["examples"] == {finding.rule: finding.details["rows"][:5] for finding in found}

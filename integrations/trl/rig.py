@@ -18,6 +18,7 @@ VERSION = proof.version("trl")
 TRANSFORMERS = proof.version("transformers")
 HAS_PEFT = importlib.util.find_spec("peft") is not None
 GROUP_TRAINERS = ["GRPO", "RLOO"] if VERSION >= (0, 22) else ["GRPO"]
+PACKS_MASKS = proof.needs(VERSION >= (0, 20), "loss mask in packed rows")
 PROMPTS = [{"prompt": f"Name {number} rivers:"} for number in range(8)]
 LONG = " over the time" * 20
 _EXPERIMENTAL = {"OnlineDPO": "online_dpo", "CPO": "cpo", "ORPO": "orpo", "SDPO": "sdpo", "PRM": "prm"}

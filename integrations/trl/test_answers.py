@@ -25,7 +25,12 @@ def rendered(*turns):
     ("short", "long", "settings"),
     [
         (rig.row_for("SFT"), {"prompt": "Which way?", "completion": LONG * 2}, {}),
-        (rig.row_for("SFT"), {"prompt": "Which way?", "completion": LONG * 2}, {"packing": True}),
+        pytest.param(
+            rig.row_for("SFT"),
+            {"prompt": "Which way?", "completion": LONG * 2},
+            {"packing": True},
+            marks=rig.PACKS_MASKS,
+        ),
         ({"messages": chat("Hi", "Left.")}, {"messages": chat("Hi", LONG)}, {}),
         (rendered("Hi", "Left."), rendered("Hi", LONG), {}),
     ],

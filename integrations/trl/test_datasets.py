@@ -35,7 +35,7 @@ def test_the_truncation_mode_is_followed():
     early = pair("Q:", " left" + LONG, " right" + LONG)
     settings = {"max_length": 32, "truncation_mode": "keep_end"}
     assert prove(training("DPO", [CUT, early, *GOOD], **settings), "identical-pair", "fix", "row 1\n").result.rows == 3
-    untouched(training("DPO", [early, *GOOD], max_length=32))
+    untouched(training("DPO", [early, *GOOD], max_length=32), allow=["cut-text"])
 
 
 def test_the_boundary_is_exact():
@@ -43,7 +43,7 @@ def test_the_boundary_is_exact():
     row = trainer.train_dataset[0]
     ids = "ids" if "prompt_ids" in row else "input_ids"
     fork = len(row[f"prompt_{ids}"]) + len(row[f"chosen_{ids}"]) - 2
-    untouched(training("DPO", [CUT, *GOOD], max_length=fork + 1))
+    untouched(training("DPO", [CUT, *GOOD], max_length=fork + 1), allow=["cut-text"])
     prove(training("DPO", [CUT, *GOOD], max_length=fork), "identical-pair", "fix")
 
 
@@ -267,9 +267,11 @@ def test_check_counts_what_a_real_run_loses(name, tmp_path, capfd):
     run = proof.guarded(lambda: len(rig.build(name, rows, max_length=32, **settings).train_dataset))
     lost = {finding.rule: finding.details["affected"] for finding in run.findings}
     result = checking.counts(capfd, checking.write_jsonl(tmp_path / "d.jsonl", rows), f"trl-{name.lower()}", 32)
-    assert result["lost"] == lost != {}
+    assert result["cut"] == lost.pop("cut-text", 0) and result["lost"] == lost != {}
     assert result["usable"] == run.result - lost.get("no-loss-tokens", 0)
-    assert result["examples"] == {finding.rule: finding.details["rows"][:5] for finding in run.findings}
+    assert result["examples"] == {
+        finding.rule: finding.details["rows"][:5] for finding in run.findings if finding.rule in lost
+    }
 
 
 def test_check_with_other_column_names_and_a_null(tmp_path, capfd):

@@ -46,7 +46,7 @@ def test_the_template_marks_the_answer_without_its_end():
     prove(action, "stop-token", "warn", "is masked", "{% generation %} block")
 
 
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("packing", [False, pytest.param(True, marks=rig.PACKS_MASKS)])
 def test_every_answer_is_cut(packing):
     rows = [{"prompt": "Tell me:", "completion": LONG}] * 4
     shown = prove(training("SFT", rows, max_length=16, packing=packing), "stop-token", "warn", "none of the 4 rows")

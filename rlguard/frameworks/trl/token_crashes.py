@@ -70,6 +70,9 @@ def _prompts(call: Call, tokenizer: Any) -> Iterator[list[Any]]:
             ids, texts = frame.f_locals.get("prompt_ids"), frame.f_locals.get("prompts_text")
             if not isinstance(ids, list) and isinstance(texts, list):
                 ids = [_vocabulary.encode(tokenizer, text) for text in texts]
+                # The oldest releases have decoded those texts again, without their special tokens.
+                given = [each for each in frame.f_locals.get("prompts") or () if isinstance(each, str)]
+                yield [torch.tensor(_vocabulary.encode(tokenizer, text)) for text in given]
             if isinstance(ids, list) and all(isinstance(row, list) for row in ids):
                 padding = [[tokenizer.pad_token_id]] * (len(set(map(len, ids))) > 1)
                 yield [torch.tensor(row) for row in (*ids, *padding)]
