@@ -69,6 +69,7 @@ def set_hooks(monkeypatch):
             monkeypatch.setattr(binding.hook, "body", body)
             monkeypatch.setattr(binding.hook, "inner", False)
             monkeypatch.setattr(binding.hook, "only_if_it_raises", None)
+            monkeypatch.setattr(binding.hook, "needs_memory", "")
             monkeypatch.setattr(binding.hook, "run_of", None)
             monkeypatch.setattr(binding.hook, "users_code", None)
 

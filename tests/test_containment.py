@@ -94,6 +94,16 @@ def test_a_hook_that_waits_for_a_crash(core, set_check, monkeypatch, glance, loo
     assert max(each.calls for each in rlguard.status()) == 2
 
 
+def test_a_glance_may_ask_for_the_result(core, set_check, monkeypatch, contained):
+    results = []
+    set_check(passes)
+    for keep in (results.append, lambda _: 1 / 0):
+        for binding in registry.bindings_of("toyrl"):
+            monkeypatch.setattr(binding.hook, "only_if_it_raises", lambda *_, keep=keep: keep)
+        assert core.total([1, 2]) == 3
+    assert results == [3] and isinstance(contained.pop(), ZeroDivisionError)
+
+
 def test_a_guard_that_breaks_on_the_frameworks_exception_lets_it_through(core, set_check, contained):
     def check(call):
         yield ATTEMPT

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -65,25 +66,28 @@ def beyond(model: Any, batch: Any, rows: int | None) -> list[int]:
 
 
 class LateIds:
-    """Looks at batches on the CPU. After a device-side assert, nothing on the GPU can be read."""
+    """Keeps the latest batches as they were on the CPU. After a device-side assert, nothing on the GPU can be read."""
 
-    def __init__(self, model: Any, ahead: int) -> None:
-        """`ahead` is how many batches may be loaded before the model gets the first."""
-        self._model = innermost(model)
-        self._size = self._model and size(self._model)
-        self._ahead, self._age = ahead, 0
-        self._ids: list[int] = []
+    def __init__(self, ahead: int) -> None:
+        """`ahead` is how many further batches may be loaded before the model gets one."""
+        self._batches: deque[list[Any]] = deque(maxlen=ahead + 1)
 
     def see(self, batch: Any) -> None:
-        on_host = [ids for ids in _ids_in(batch) if ids.is_cpu] if self._size else []
-        found = beyond(self._model, on_host, self._size)
-        self._ids, self._age = (found, 0) if found else (self._ids, self._age + 1)
+        """Of a mapping, only the ids are kept."""
+        if hasattr(batch, "keys"):
+            batch = [batch[name] for name in batch.keys() if "input_ids" in str(name)]  # noqa: SIM118
+        self._batches.append(batch)
 
-    def explain(self, call: Call, processor: Any, names: Mapping[str, str]) -> Fault | None:
-        tokenizer = _vocabulary.tokenizer_in(processor)
-        if not (self._ids and self._size and self._age <= self._ahead and tokenizer and is_index_error(call.error)):
+    def explain(self, call: Call, model: Any, processor: Any, names: Mapping[str, str]) -> Fault | None:
+        model, tokenizer = innermost(model), _vocabulary.tokenizer_in(processor)
+        if not is_index_error(call.error) or model is None or tokenizer is None or not (rows := size(model)):
             return None
-        return unknown_token.found(self._ids, self._size, len(tokenizer), _vocabulary.special_tokens(tokenizer), names)
+        ids = beyond(model, [ids for batch in self._batches for ids in _ids_in(batch) if ids.is_cpu], rows)
+        return (
+            unknown_token.found(ids, rows, len(tokenizer), _vocabulary.special_tokens(tokenizer), names)
+            if ids
+            else None
+        )
 
 
 def is_index_error(error: Exception | None) -> bool:

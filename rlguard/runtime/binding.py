@@ -3,7 +3,7 @@
 import functools
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from rlguard.events import FieldFailed
 from rlguard.runtime import checks, log, record, releases, settings
@@ -75,12 +75,6 @@ class Binding:
     def expected(self) -> bool:
         """Whether the installed release should have the target."""
         return self.target.since is not None and releases.is_at_least(self.target.package, self.target.since)
-
-    def can_wait(self, args: tuple[Any, ...]) -> object:
-        try:
-            return self.hook.only_if_it_raises and self.hook.only_if_it_raises(args, self.unit.under_way.get())
-        except Exception:  # unusual arguments are for the hook to look at
-            return False
 
     def status(self) -> GuardStatus:
         state, reason = self.state, self.reason

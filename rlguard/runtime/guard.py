@@ -68,7 +68,12 @@ class Hook:
     sees_stops: bool = False
     """After ATTEMPT, go on also if the exception is a GuardError."""
     only_if_it_raises: Callable[[tuple[Any, ...], Any], object] | None = None
-    """A glance at the positional arguments and the outer call, for a hot path. If true, only a crash runs the hook."""
+    """A glance at the positional arguments and the outer call, for a hot path. If true, only a crash runs the hook.
+
+    If it gives a function, that is handed the result.
+    """
+    needs_memory: str = ""
+    """Run only on an object for which the guard remembers something under this key."""
     run_of: Callable[[Call], object] | None = None
     """The trainer or dataset whose run this call belongs to. An inner hook belongs to that of its outer call."""
     users_code: Callable[[Call], str] | None = None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rlguard.runtime import actors, layers, settings
+from rlguard.runtime import actors, layers, runs, settings
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import Site
 from rlguard.runtime.driver import Driver
@@ -111,9 +111,16 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
         active, unit, hook = settings.active, binding.unit, binding.hook
         if active is None or (active is not unit.on_under and not unit.is_on()):
             return original(*args, **kwargs)
-        if hook.inner and unit.under_way.get() is None:
+        if (outer := unit.under_way.get()) is None and hook.inner:
             return original(*args, **kwargs)
-        if hook.only_if_it_raises and binding.can_wait(args):
+        if hook.needs_memory and not runs.remembers(args[0] if args else None, unit, hook.needs_memory):
+            binding.foreign_calls += 1
+            return original(*args, **kwargs)
+        try:
+            glance = hook.only_if_it_raises and hook.only_if_it_raises(args, outer)
+        except Exception:  # unusual arguments are for the hook to look at
+            glance = False
+        if glance:
             try:
                 result = original(*args, **kwargs)
             except Exception:
@@ -121,6 +128,11 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
                     raise
                 return call._result
             binding.calls.add()
+            if glance is not True and callable(glance):
+                try:
+                    glance(result)
+                except Exception as error:
+                    binding.stand_down(error)
             return result
         with Driver(binding, site, args, kwargs) as call:
             if not call._settled:

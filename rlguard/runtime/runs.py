@@ -69,5 +69,10 @@ def of(owner: object) -> Run:
     return _runs[key]
 
 
+def remembers(owner: object, guard: object, key: str) -> bool:
+    run = _runs.get(id(owner))
+    return run is not None and run.memory(guard, dict).get(key) is not None
+
+
 def clear() -> None:
     _runs.clear()

@@ -35,10 +35,10 @@ def fit(call: Call) -> Steps:
             steps=steps * trainer.epochs or None if steps else None,
         )
     )
-    late = LateIds(trainer.model, trainer.strategy.accumulated_gradient)
+    late = LateIds(trainer.strategy.accumulated_gradient)
     call.notes.update(late=late, first=FirstBatches.kept_in(call.memory(trainer)))
     yield ATTEMPT
-    yield late.explain(call, _tokenizer(trainer), {})
+    yield late.explain(call, trainer.model, _tokenizer(trainer), {})
 
 
 @fit.also(_embeddings.loader("openrlhf"), emits=[Tokens], supplies=["unknown_ids"], inner=True)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -19,6 +19,8 @@ _EPSILON = 1e-4
 class GenerationBatch:
     frame: FrameType | None = None
     """That of the method which makes the advantages. It keeps its variables after it has returned."""
+    all_trls = False
+    """Only TRL's own code lies between the rewards and that method, so they are final."""
     by_function: Any = None
     gathered_lengths: Any = None
     announced: dict[str, Any] | None = None
@@ -29,6 +31,14 @@ class GenerationBatch:
         self.trainer = trainer
         self.training: bool = trainer.model.training
         self.ranks: int = ranks
+
+    def find_frame(self, callers: Iterable[FrameType]) -> None:
+        all_trls = True
+        for frame in callers:
+            all_trls &= frame.f_globals.get("__name__", "").startswith("trl.")
+            if frame.f_code.co_name == GENERATE:
+                self.frame, self.all_trls = frame, all_trls
+                return
 
     def variable(self, name: str) -> Any:
         return self.frame.f_locals.get(name) if self.frame else None
@@ -47,7 +57,7 @@ class GenerationBatch:
             group = getattr(trainer, "num_generations_eval", group)
         return _scores.fields(trainer, by_row, trainer.reward_weights.tolist()) | {
             "step": trainer.state.global_step + self.training,
-            "groups": [row // group for row in range(size)],
+            "groups": tuple([row // group for row in range(size)]),
             "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
             "lengths": self._lengths,
             "ids": lambda: self._among_all_rows(self.variable("completion_ids_list")),

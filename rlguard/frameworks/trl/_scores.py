@@ -19,7 +19,7 @@ def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> 
     if limits := getattr(scorer, "reward_clip_range", None):
         rewards = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in rewards]
     return {
-        "rewards": rewards,
+        "rewards": tuple(rewards),
         "unscored": unscored,
         "rewards_by_function": lambda: dict(zip(names(scorer, weights), zip(*by_row, strict=True), strict=False)),
         "reward_weights": lambda: dict(zip(names(scorer, weights), weights, strict=True)),

@@ -1,5 +1,6 @@
 """The Steps and the Weights of every trainer of TRL's."""
 
+import functools
 import math
 from typing import Any
 
@@ -56,21 +57,34 @@ def backward(call: Call) -> Steps:
     yield None
 
 
-@training.also(_in_accelerate("accelerator:Accelerator.clip_grad_norm_"), inner=True)
+@training.also(
+    _in_accelerate("accelerator:Accelerator.clip_grad_norm_"),
+    inner=True,
+    only_if_it_raises=lambda _, outer: functools.partial(outer.notes.__setitem__, "norm"),
+)
 def clipping(call: Call) -> Steps:
     yield RUN
     if call.outer:
         call.outer.notes["norm"] = call.result
 
 
-@training.also(_in_accelerate("optimizer:AcceleratedOptimizer.step"), inner=True, **_EMITS)
+def _passes(optimizer: Any, notes: dict[str, Any]) -> bool:
+    if notes.get("plain") is optimizer and "norm" in notes and notes["progress"].passes(notes["norm"]):
+        del notes["norm"]
+        return True
+    return False
+
+
+@training.also(
+    _in_accelerate("optimizer:AcceleratedOptimizer.step"),
+    inner=True,
+    only_if_it_raises=lambda args, outer: _passes(args[0], outer.notes),
+    **_EMITS,
+)
 def update(call: Call) -> Steps:
     """The trainer drops the gradient afterwards, so to skip a step is to leave this call out."""
     optimizer: Any = call.instance
     notes = call.outer.notes if call.outer else {}
-    if notes.get("plain") is call.instance and "norm" in notes and notes["progress"].passes(notes["norm"]):
-        del notes["norm"]
-        return
     progress = _progress(call)
     if not progress or progress.optimizer() is not call.instance or not optimizer.gradient_state.sync_gradients:
         return

@@ -45,13 +45,12 @@ def identical_pairs(call: Call) -> Steps:
             yield from _check_table(call, split, truncation)
 
 
-@identical_pairs.also(COLLATOR, rules=[identical_pair.RULE], reads=["features"], run_of=instance)
+@identical_pairs.also(
+    COLLATOR, rules=[identical_pair.RULE], reads=["features"], needs_memory="truncation", run_of=instance
+)
 def streamed_pairs(call: Call) -> Steps:
     """They are only reported: a filter would change the stream's saved state."""
-    truncation = call.memory(call.instance).get("truncation")
-    if truncation is None:
-        yield NOT_OURS
-        return
+    truncation = call.memory(call.instance)["truncation"]
     for row in call["features"]:
         if isinstance(row, Mapping) and (reason := truncation.reason(row)):
             yield identical_pair.in_batch(reason)

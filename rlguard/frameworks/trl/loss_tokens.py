@@ -12,7 +12,7 @@ from rlguard.frameworks.trl._targets import COLLATOR, stable
 from rlguard.rules import no_loss_tokens
 from rlguard.rules.base import Fault
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import NOT_OURS, RUN, Steps, guard, instance
+from rlguard.runtime.guard import RUN, Steps, guard, instance
 from rlguard.runtime.targets import Target
 
 _FIX = "raise max_length, and remove rows with an empty text or answer"
@@ -60,12 +60,9 @@ def packing(call: Call) -> Steps:
     yield None
 
 
-@loss_tokens.also(COLLATOR, rules=[no_loss_tokens.RULE], reads=["features"], run_of=instance)
+@loss_tokens.also(COLLATOR, rules=[no_loss_tokens.RULE], reads=["features"], needs_memory="collation", run_of=instance)
 def streamed_rows(call: Call) -> Steps:
-    collation = call.memory(call.instance).get("collation")
-    if collation is None:
-        yield NOT_OURS
-        return
+    collation = call.memory(call.instance)["collation"]
     for row in call["features"]:
         if isinstance(row, Mapping) and collation.has_no_loss(row):
             yield no_loss_tokens.in_batch(cause=collation.cause, fix=_FIX)

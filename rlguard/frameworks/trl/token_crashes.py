@@ -34,29 +34,30 @@ def building(call: Call) -> Steps:
     yield from _explain(call, call.crash_locals().get("processing_class"))
 
 
-@running.also(_embeddings.loader("trl"), inner=True)
+@running.also(_embeddings.loader("trl"), inner=True, only_if_it_raises=lambda _, outer: outer.notes["late"].see)
 def batch_is_loaded(call: Call) -> Steps:
     yield RUN
-    if call.outer and (late := _late_ids(call.outer)):
-        late.see(call.result)
+    if call.outer:
+        _late_ids(call.outer).see(call.result)
 
 
-def _late_ids(call: Call) -> LateIds | None:
-    if "late" not in call.notes and (model := vars(call.instance).get("model")) is not None:
-        # accelerate loads one batch ahead, or with dispatch_batches one for each rank.
-        ahead = (call.instance.args.gradient_accumulation_steps + 1) * call.instance.args.world_size
-        call.notes["late"] = LateIds(model, ahead)
-    return call.notes.get("late")
+def _late_ids(call: Call) -> LateIds:
+    if "late" not in call.notes:
+        # accelerate loads one batch ahead.
+        accumulation = getattr(vars(call.instance).get("args"), "gradient_accumulation_steps", 1)
+        call.notes["late"] = LateIds(accumulation + 1)
+    late: LateIds = call.notes["late"]
+    return late
 
 
 def _explain(call: Call, processor: Any) -> Steps:
     tokenizer = _vocabulary.tokenizer_in(processor)
     if call.error is None or tokenizer is None:
         return
-    if _embeddings.is_index_error(call.error) and (late := _late_ids(call)):
-        for prompts in _prompts(call, tokenizer):
-            late.see(prompts)
-        yield late.explain(call, tokenizer, RESIZE)
+    if _embeddings.is_index_error(call.error):
+        late = _late_ids(call)
+        late.see([ids for prompts in _prompts(call, tokenizer) for ids in prompts])
+        yield late.explain(call, vars(call.instance).get("model"), tokenizer, RESIZE)
     elif tokenizer.eos_token_id is None and _is_about_eos(call):
         yield stop_token.no_eos()
 

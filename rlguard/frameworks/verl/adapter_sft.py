@@ -62,11 +62,9 @@ def first_batches(call: Call) -> Steps:
     data = call["data"]
     if "responses" in data or "loss_mask" not in data:  # RL comes here too
         yield NOT_OURS
-    memory, model = call.memory(call.instance), getattr(call.instance.engine, "module", None)
-    config, first = call.instance.model_config, FirstBatches.kept_in(memory)
-    if "late" not in memory:
-        memory["late"] = LateIds(model, ahead=0)
-    memory["late"].see([data["input_ids"]])
+    late, model = LateIds(ahead=0), getattr(call.instance.engine, "module", None)
+    config, first = call.instance.model_config, FirstBatches.kept_in(call.memory(call.instance))
+    late.see([data["input_ids"]])
     if not first.done:
         trainer, attention = _trainer.of(call), data.get("attention_mask", None)
         ids, masks = (unpadded(data[name], attention) for name in ("input_ids", "loss_mask"))
@@ -91,4 +89,4 @@ def first_batches(call: Call) -> Steps:
             )
         )
     yield ATTEMPT
-    yield memory["late"].explain(call, config.tokenizer, {})
+    yield late.explain(call, model, config.tokenizer, {})
