@@ -235,6 +235,7 @@ def assert_every_guard_attaches(package):
         "not in this release",
         "the same function",
         "its module does not import here (ModuleNotFoundError: No module named 'deepspeed'",
+        "its module does not import here (ImportError: cannot import name 'MixedPrecisionPolicy'",  # skyrl-train 0.3.1
     )
     unexplained = [
         each for each in framework["guards"] if each["state"] != "active" and not each["reason"].startswith(excuses)

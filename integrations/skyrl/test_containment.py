@@ -20,7 +20,7 @@ def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
             rows=2,
         ),
         training({"generator__batched": True}, rows=2),
-        test_steps.steps(1, tmp_path),
+        *[test_steps.steps(1, tmp_path)] * (not rig.LEGACY),
         *[workers.training(2)] * (rig.VERSION >= (0, 2)),
     ]
     unreached = containment.break_each_hook(rig.PACKAGE, actions, contained_errors_fail_the_test) - OUT_OF_REACH

@@ -11,6 +11,7 @@ from integrations.skyrl import rig
 from integrations.skyrl.workers import Worker, training
 
 WITH_DISPATCH = needs(rig.VERSION >= (0, 2), "update loop that the stand-in for the workers fits")
+WITH_STRATEGY = needs(not rig.LEGACY, "FSDP strategy that can be imported")
 RULE = "non-finite-step"
 
 
@@ -45,6 +46,7 @@ def steps(count, folder=None, **options):
     return action
 
 
+@WITH_STRATEGY
 def test_without_clipping_a_ruined_model_is_not_saved(tmp_path):
     error = proof.guarded(steps(1, tmp_path, bad=[1], clips=False)).result.error
     assert error.rule == RULE and "a save is due" in str(error) and not list(tmp_path.iterdir())
@@ -52,6 +54,7 @@ def test_without_clipping_a_ruined_model_is_not_saved(tmp_path):
     assert list(tmp_path.glob("model*.pt")) and saved["model.norm.weight"].isnan().all()
 
 
+@WITH_STRATEGY
 def test_weights_that_do_not_move_or_hardly():
     prove(steps(11, rate=0.0), "frozen-weights", "warn", "the policy", "learning rate is 0")
     prove(steps(6, rate=1e-6, dtype=torch.bfloat16), "lost-update", "warn", "bfloat16")

@@ -31,6 +31,8 @@ class GenerationBatch:
         self.trainer = trainer
         self.training: bool = trainer.model.training
         self.ranks: int = ranks
+        self._by_row: list[list[float]] = []
+        self._weights: list[float] = []
 
     def find_frame(self, callers: Iterable[FrameType]) -> None:
         all_trls = True
@@ -44,18 +46,22 @@ class GenerationBatch:
         return self.frame.f_locals.get(name) if self.frame else None
 
     def is_readable(self) -> bool:
-        shape: Sequence[int] = getattr(self.by_function, "shape", ())
-        return len(shape) == 2 and shape[1] == self.trainer.reward_weights.shape[0] and shape[0] > 0
+        return bool(self._by_row) and len(self._by_row[0]) == len(self._weights)
+
+    def read(self, by_function: Any) -> None:
+        """Each read of a tensor is a sync."""
+        self.by_function, self._weights = by_function, self.trainer.reward_weights.tolist()
+        self._by_row = by_function.tolist() if getattr(by_function, "ndim", 0) == 2 else []
 
     def is_finite(self) -> bool:
-        return math.isfinite(sum(map(sum, self.by_function.tolist())))
+        return math.isfinite(sum(map(sum, self._by_row)))
 
     def fields(self) -> dict[str, Any]:
-        trainer, by_row, ranks = self.trainer, self.by_function.tolist(), self.ranks
+        trainer, by_row, ranks = self.trainer, self._by_row, self.ranks
         size, group = len(by_row), trainer.num_generations
         if not self.training:
             group = getattr(trainer, "num_generations_eval", group)
-        return _scores.fields(trainer, by_row, trainer.reward_weights.tolist()) | {
+        return _scores.fields(trainer, by_row, self._weights) | {
             "step": trainer.state.global_step + self.training,
             "groups": tuple([row // group for row in range(size)]),
             "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
@@ -80,7 +86,7 @@ class GenerationBatch:
     def for_dead_rewards(self) -> dict[str, Any]:
         trainer = self.trainer
         fields: dict[str, Any] = {"hidden": self._hidden}
-        if self.by_function.shape[1] > 1:
+        if len(self._weights) > 1:
             shuffled = getattr(trainer, "shuffle_dataset", False) and _origin.rows_in(trainer.train_dataset)
             fields.update(extra_scores={}, dataset_size=_origin.rows_in(trainer.train_dataset), shuffled=bool(shuffled))
         return fields

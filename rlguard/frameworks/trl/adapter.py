@@ -47,7 +47,7 @@ def rewards(call: Call) -> Steps:
     assert outer is not None
     batch: GenerationBatch = outer.notes["batch"]
     batch.find_frame(call.callers())
-    batch.by_function = call.result
+    batch.read(call.result)
     # The outcome is awaited if the estimator is safe from them, or if the user's code may yet change them or cope.
     if not batch.is_readable() or batch.is_finite():
         return
@@ -83,7 +83,7 @@ def lengths(call: Call) -> Steps:
 def _announce(call: Call, batch: GenerationBatch) -> Steps:
     trainer, batch.result = call.instance, call.result
     if not (batch.announced or batch.all_trls) and (final := batch.variable("rewards_per_func")) is not None:
-        batch.by_function = final
+        batch.read(final)
     if not batch.is_readable():
         yield Unwatched(type(trainer), f"its {GENERATE} makes rewards in a way that rlguard cannot read")
         return
