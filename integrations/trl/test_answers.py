@@ -71,6 +71,11 @@ def test_plain_text_may_be_cut(settings):
     untouched(training("SFT", [{"text": LONG}] * 4, max_length=8, **settings))
 
 
+def test_padding_may_be_cut():
+    row = {"input_ids": [100, 101, 102, 200, 201, 2] + [0] * 20, "labels": [-100] * 3 + [200, 201, 2] + [-100] * 20}
+    untouched(training("SFT", [row] * 4, max_length=16))
+
+
 def test_a_generation_prompt_that_is_no_prefix():
     rows = [{"prompt": chat("Tide?"), "completion": chat("", "Do not sail before it turns.")[1:]}] * 4
     action = building("SFT", rows, given={"processing_class": vocabularies.always_thinking()})

@@ -57,16 +57,15 @@ def _survey(call: Call, split: Split, packed: bool, keep_end: bool) -> Steps:
         return
     columns = collation.columns_of(table)
     seen = zip(long.tolist(), _tables.arrays(table.select(long), columns), strict=True)
-    if not (rows := [number for number, row in seen if not collation.has_no_loss(row)]):
+    # What is cut off may be only the padding of a row that its owner has tokenised.
+    harmed = ((number, row) for number, row in seen if keep_end or collation.mask(row)[limit:].any())
+    if not (rows := [number for number, row in harmed if not collation.has_no_loss(row)]):
         return
     effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
     fix = cut_text.length_to_fit("max_length", lengths[rows].tolist(), len(table))
     # Only before packing has TRL shuffled the table that it cuts.
-    numbers = (
-        sorted(_tables.positions(table)[rows].tolist())
-        if packed and getattr(trainer.args, "shuffle_dataset", False)
-        else rows
-    )
+    shuffled = packed and getattr(trainer.args, "shuffle_dataset", False)
+    numbers = sorted(_tables.positions(table)[rows].tolist()) if shuffled else rows
     fault = cut_text.in_dataset(
         "row", numbers, len(table), cut_text.Limit(limit, f"max_length={limit}", effect, fix), complete=True
     )

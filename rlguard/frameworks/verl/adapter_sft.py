@@ -68,10 +68,8 @@ def first_batches(call: Call) -> Steps:
     if not first.done:
         trainer, attention = _trainer.of(call), data.get("attention_mask", None)
         ids, masks = (unpadded(data[name], attention) for name in ("input_ids", "loss_mask"))
-        limit, surveyed = (
-            _trainer.setting(trainer, "config.data.max_length"),
-            _sft.is_surveyed(getattr(trainer, "train_dataset", None)),
-        )
+        limit = _trainer.setting(trainer, "config.data.max_length")
+        surveyed = _sft.is_surveyed(getattr(trainer, "train_dataset", None))
         yield Emit(
             Tokens(
                 **_vocabulary.fields(config.tokenizer, config.generation_config),

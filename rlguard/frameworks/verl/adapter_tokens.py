@@ -17,15 +17,14 @@ _ACTOR = "config.actor_rollout_ref.actor"
 @guard("verl.utils.tracking:Tracking.__init__", emits=[Setup], run_of=_callers.nearest_self)
 def training_begins(call: Call) -> Steps:
     trainer: Any = _callers.nearest_self(call)
-    mini_batch, dataset = (
-        _trainer.setting(trainer, f"{_ACTOR}.ppo_mini_batch_size"),
-        getattr(trainer, "train_dataset", None),
-    )
+    mini_batch = _trainer.setting(trainer, f"{_ACTOR}.ppo_mini_batch_size")
+    dataset = getattr(trainer, "train_dataset", None)
     if not mini_batch or not isinstance(dataset, Sized):
         yield NOT_OURS
         return
-    config = trainer.config
-    updates = -(-config.data.train_batch_size // mini_batch) * _trainer.setting(trainer, f"{_ACTOR}.ppo_epochs")
+    # An async trainer has no batch size.
+    config, batch = trainer.config, _trainer.setting(trainer, "config.data.train_batch_size") or 0
+    updates = -(-batch // mini_batch) * (_trainer.setting(trainer, f"{_ACTOR}.ppo_epochs") or 1)
     yield Emit(
         Setup(
             tokenizer=getattr(trainer, "tokenizer", None),
