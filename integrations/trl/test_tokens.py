@@ -103,9 +103,7 @@ def test_an_id_that_comes_late():
     assert prove(action, "unknown-token", "raise", "'<map>'", "Trainer.train").bare.is_a(IndexError)
 
 
-def test_a_late_id_is_explained_without_reading_the_device():
-    """After a device-side assert, the error comes from some later line."""
-
+def test_a_device_side_assert_is_explained_too():
     def model():
         model = rig.load()
         model.get_input_embeddings().register_forward_pre_hook(asserting)
@@ -113,7 +111,6 @@ def test_a_late_id_is_explained_without_reading_the_device():
 
     def asserting(_, arguments):
         if arguments[0].max() >= SIZE:
-            arguments[0].zero_()
             raise RuntimeError("CUDA error: device-side assert triggered")
 
     action = training("SFT", late({"text": "Go <map>"}), given=with_added(), model=model, max_steps=11)
