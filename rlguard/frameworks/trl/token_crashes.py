@@ -67,16 +67,18 @@ def _prompts(call: Call, tokenizer: Any) -> Iterator[list[Any]]:
     import torch
 
     for frame in call.crashed_frames():
-        if frame.f_code.co_name.startswith("_generate"):
-            ids, texts = frame.f_locals.get("prompt_ids"), frame.f_locals.get("prompts_text")
-            if not isinstance(ids, list) and isinstance(texts, list):
-                ids = [_vocabulary.encode(tokenizer, text) for text in texts]
-                # The oldest releases have decoded those texts again, without their special tokens.
-                given = [each for each in frame.f_locals.get("prompts") or () if isinstance(each, str)]
-                yield [torch.tensor(_vocabulary.encode(tokenizer, text)) for text in given]
-            if isinstance(ids, list) and all(isinstance(row, list) for row in ids):
-                padding = [[tokenizer.pad_token_id]] * (len(set(map(len, ids))) > 1)
-                yield [torch.tensor(row) for row in (*ids, *padding)]
+        local = frame.f_locals if frame.f_code.co_name.startswith("_generate") else {}
+        for name in ("prompt_ids", "prompts_text", "prompts"):
+            rows = [_ids_of(each, tokenizer) for each in local[name]] if isinstance(local.get(name), list) else []
+            padding = [[tokenizer.pad_token_id]] * (len(set(map(len, rows))) > 1)
+            yield [torch.tensor(row) for row in (*rows, *padding)]
+
+
+def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
+    if isinstance(prompt, list) and all(isinstance(each, int) for each in prompt):
+        return prompt
+    texts = [each.get("content") for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else [prompt]
+    return [each for text in texts if isinstance(text, str) for each in _vocabulary.encode(tokenizer, text)]
 
 
 def _is_about_eos(call: Call) -> bool:
