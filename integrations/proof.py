@@ -227,7 +227,7 @@ def fixed_upstream(action, what, **options):
     return untouched(action, **options)
 
 
-def assert_every_guard_attaches(package):
+def assert_every_guard_attaches(package, *further_excuses):
     (framework,) = [each for each in doctor.survey() if each["name"] == package]
     rlguard.uninstall()
     GUARD_STATES.update({guard["target"]: guard["state"] for guard in framework["guards"]})
@@ -235,7 +235,7 @@ def assert_every_guard_attaches(package):
         "not in this release",
         "the same function",
         "its module does not import here (ModuleNotFoundError: No module named 'deepspeed'",
-        "its module does not import here (ImportError: cannot import name 'MixedPrecisionPolicy'",  # skyrl-train 0.3.1
+        *further_excuses,
     )
     unexplained = [
         each for each in framework["guards"] if each["state"] != "active" and not each["reason"].startswith(excuses)

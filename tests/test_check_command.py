@@ -1,5 +1,6 @@
 """`rlguard check -- COMMAND` on commands that reach no trainer. The integration tests run it on real ones."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -66,11 +67,17 @@ def test_nothing_is_saved(packages):
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGINT])
 def test_no_process_is_left(ending):
     script = DAEMON + "import time; time.sleep(600)" * bool(ending)
-    with subprocess.Popen([*RLGUARD, "check", "--", sys.executable, "-c", script], stdout=subprocess.PIPE) as checker:
-        daemon = int(checker.stdout.readline())
-        if ending:
-            checker.send_signal(ending)
-        assert checker.wait(60) == (128 + ending if ending else 2)
+    command = [*RLGUARD, "check", "--", sys.executable, "-c", script]
+    # A test run in the background inherits an ignored SIGINT.
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=heeding) as checker:
+        try:
+            daemon = int(checker.stdout.readline())
+            if ending:
+                checker.send_signal(ending)
+            assert checker.wait(60) == (128 + ending if ending else 2)
+        finally:
+            checker.terminate()
     assert not Path(f"/proc/{daemon}").exists()
 
 

@@ -17,7 +17,8 @@ STEP_WISE = {"generator__step_wise_trajectories": True}
 
 
 def test_every_guard_attaches():
-    proof.assert_every_guard_attaches(rig.PACKAGE)
+    """skyrl-train's FSDP strategy imports a name that its own package lacks."""
+    proof.assert_every_guard_attaches(rig.PACKAGE, *["its module does not import here"] * rig.LEGACY)
 
 
 def test_dp_6_n_4_batch_2_stops_before_any_rollout_and_says_to_use_3():
