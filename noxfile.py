@@ -22,7 +22,7 @@ BY_NAME = {release.name: release for release in RELEASES}
 def releases(in_ci_only):
     chosen = [release for release in RELEASES if release.in_ci or not in_ci_only]
     # The longest start first, so that no core is left idle at the end.
-    chosen = sorted(chosen[::-1], key=lambda each: ("verl", "openrlhf", "trl", "skyrl").index(each.framework))
+    chosen = sorted(chosen, key=lambda each: ("verl", "openrlhf", "trl", "skyrl").index(each.framework))
     return nox.parametrize("python,name", [nox.param(each.python, each.name, id=each.name) for each in chosen])
 
 

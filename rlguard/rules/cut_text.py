@@ -68,7 +68,7 @@ def no_room(size: int, cause: str, fix: str) -> Fault:
     return Fault(RULE, what=what, rows=range(size), dataset_size=size, fate="cut", cause=cause, fix=fix)
 
 
-@RULE.on(Tokens)
+@RULE.on(Tokens, needs="cut")
 def check(tokens: Tokens) -> Iterator[Fault]:
     cut = () if RULE.name in tokens.surveyed or tokens.teaches == "text" else tokens.cut or ()
     if rows := [row for row, lost_text in enumerate(cut) if lost_text]:

@@ -45,7 +45,7 @@ def check(
     )
 
 
-@RULE.on(Tokens)
+@RULE.on(Tokens, needs="limit")
 def check_sample(tokens: Tokens) -> Iterator[Fault]:
     if RULE.name in tokens.surveyed or tokens.teaches == "rollouts":
         return

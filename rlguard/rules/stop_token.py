@@ -42,7 +42,7 @@ class _Responses:
     reported: bool = False
 
 
-@RULE.on(Tokens, remembers=_Sample)
+@RULE.on(Tokens, remembers=_Sample, needs="stop_ids")
 def check(tokens: Tokens, sample: _Sample) -> Iterator[Fault]:
     if sample.settled or tokens.teaches not in ("answers", "text") or not tokens.stop_ids or not tokens.loss_mask:
         return
@@ -55,7 +55,7 @@ def check(tokens: Tokens, sample: _Sample) -> Iterator[Fault]:
         yield fault
 
 
-@RULE.on(Tokens, remembers=_Responses)
+@RULE.on(Tokens, remembers=_Responses, needs="ignored_stop_ids")
 def check_rollouts(tokens: Tokens, responses: _Responses) -> Iterator[Fault]:
     if responses.reported or not tokens.ignored_stop_ids or not tokens.loss_mask:
         return

@@ -41,7 +41,7 @@ def fit(call: Call) -> Steps:
     yield late.explain(call, trainer.model, _tokenizer(trainer), {})
 
 
-@fit.also(_embeddings.loader("openrlhf"), emits=[Tokens], supplies=["unknown_ids"], inner=True)
+@fit.also(_embeddings.loader("openrlhf"), emits=[Tokens], supplies=["limit", "stop_ids", "unknown_ids"], inner=True)
 def batch_is_loaded(call: Call) -> Steps:
     yield RUN
     if not call.outer or "late" not in call.outer.notes:

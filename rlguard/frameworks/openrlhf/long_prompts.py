@@ -23,7 +23,7 @@ def prompt_set(call: Call) -> Steps:
         yield _prompt_limit.survey(dataset, args)
 
 
-@guard(_loop.MAKE_BATCH, emits=[Tokens], reads=["rollout_samples"], run_of=instance)
+@guard(_loop.MAKE_BATCH, emits=[Tokens], supplies=["cut"], reads=["rollout_samples"], run_of=instance)
 def first_batches(call: Call) -> Steps:
     first = FirstBatches.kept_in(call.memory(call.instance))
     if first.done or not call["rollout_samples"]:

@@ -34,7 +34,9 @@ def training(call: Call) -> Steps:
     yield RUN
 
 
-@training.also(in_transformers("trainer:Trainer.get_batch_samples"), supplies=["unknown_ids"], **_INNER)
+@training.also(
+    in_transformers("trainer:Trainer.get_batch_samples"), supplies=["cut", "limit", "stop_ids", "unknown_ids"], **_INNER
+)
 def batches(call: Call) -> Steps:
     yield RUN
     assert call.outer
@@ -51,7 +53,7 @@ def batches(call: Call) -> Steps:
             yield Emit(Tokens(**fields, **_of_offline_run(call, batch), last=last))
 
 
-@training.also(*group_trainers(GENERATE), **_INNER)
+@training.also(*group_trainers(GENERATE), supplies=["cut", "ignored_stop_ids"], **_INNER)
 def generation_batch(call: Call) -> Steps:
     yield RUN
     if call.instance.model.training:
@@ -60,7 +62,10 @@ def generation_batch(call: Call) -> Steps:
 
 
 @training.also(
-    *moved("online_dpo", "OnlineDPO", "_generate"), *moved("online_dpo", "OnlineDPO", "_generate_vllm"), **_INNER
+    *moved("online_dpo", "OnlineDPO", "_generate"),
+    *moved("online_dpo", "OnlineDPO", "_generate_vllm"),
+    supplies=["ignored_stop_ids"],
+    **_INNER,
 )
 def online_dpo(call: Call) -> Steps:
     yield RUN

@@ -54,7 +54,7 @@ def _steps(loader: Any, config: Any) -> int | None:
     Target("verl.workers.engine_workers:TrainingWorker.train_batch", "0.7.1"),
     rules=[unknown_token.RULE],
     emits=[Tokens],
-    supplies=["unknown_ids"],
+    supplies=["limit", "stop_ids", "unknown_ids"],
     reads=["data"],
     run_of=instance,
 )
