@@ -21,7 +21,7 @@ def train():
         dpo = rig.training(
             "DPO", pairs, max_length=32, max_steps=40, learning_rate=0.03, per_device_train_batch_size=1
         )()
-        rloo = rig.scored("RLOO", [math.inf, 1.0, 2.0, 3.0])()
+        rloo = rig.scored("RLOO", [math.inf, *[1.0, 2.0, 3.0] * 2, 0.0], per_device_train_batch_size=8)()
         texts = [{"text": f"Door {number} is on the left"} for number in range(8)]
         sft = rig.training("SFT", texts, model=rig.spoiled(3), max_steps=10)()
     last = dpo.losses[-8:]
