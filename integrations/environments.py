@@ -17,6 +17,8 @@ from integrations.releases import TORCH, Release
 
 ROOT = Path(__file__).parent.parent
 TEST_TOOLS = ["pytest==9.2.0", "hypothesis==6.177.3", "wrapt==2.5.2"]
+DASHBOARD = ["tensorboard==2.22.0", "absl-py==2.5.1", "protobuf==7.37.1"]
+"""Enough to write a TensorBoard log and read it back."""
 VOCABULARIES = ["qwen-agent==0.0.34", "llama-models==0.3.0", "trl==1.20.0"]
 """Only their data files are read, by vocabularies.py."""
 # The frameworks' own requirements would pull in flash-attn or vLLM, and skyrl 0.4 declares Python 3.12.
@@ -35,6 +37,7 @@ def prepare(session: nox.Session, release: Release) -> None:
         pins = [pin for pin in pins if not pin.startswith(f"{release.framework}==")]
     layers.append(_layer(session, release.pins, pins, EXACTLY))
     layers.append(_layer(session, "tools", TEST_TOOLS, []))
+    layers.append(_layer(session, "dashboard", DASHBOARD, EXACTLY))
     layers.append(_interpreters_own_torch(session) or _layer(session, "torch", [TORCH], []))
 
     site_packages = Path(_ask(_python(session), "import sysconfig; print(sysconfig.get_path('purelib'))"))

@@ -1,12 +1,24 @@
-"""Guards TRL, verl, OpenRLHF and SkyRL runs against empty, ragged and collapsed batches."""
+"""Guards TRL, verl, OpenRLHF and SkyRL runs against bad data, tokens, rewards and steps."""
 
-__all__ = ["GuardError", "findings", "install", "status", "uninstall"]
+__all__ = [
+    "Fault",
+    "GuardError",
+    "Rollouts",
+    "Setup",
+    "Step",
+    "Tokens",
+    "findings",
+    "install",
+    "rule",
+    "status",
+    "uninstall",
+]
 
 # With RLGUARD=1 every interpreter imports this module, so it loads nothing, not even typing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rlguard._version import __version__ as __version__
-    from rlguard.api import GuardError, findings, install, status, uninstall
+    from rlguard.api import Fault, GuardError, Rollouts, Setup, Step, Tokens, findings, install, rule, status, uninstall
 else:
 
     def __getattr__(name):

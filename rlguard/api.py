@@ -1,30 +1,60 @@
 """The public functions. Everything else in the package is private."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rlguard import supported
+from rlguard.events import Rollouts, Setup, Step, Tokens
 from rlguard.frameworks import ray
-from rlguard.runtime import agent, children, ledger, log, registry, settings
+from rlguard.runtime import (
+    agent,
+    children,
+    ledger,
+    log,
+    own_rules,
+    registry,
+    settings,
+)
+from rlguard.runtime import evidence as saved_rows
+from rlguard.runtime import plugins as loader
 from rlguard.runtime.binding import GuardStatus
 from rlguard.runtime.errors import GuardError
 from rlguard.runtime.ledger import Finding
+from rlguard.runtime.own_rules import Fault, rule
 
-__all__ = ["GuardError", "findings", "install", "status", "uninstall"]
+__all__ = [
+    "Fault",
+    "GuardError",
+    "Rollouts",
+    "Setup",
+    "Step",
+    "Tokens",
+    "findings",
+    "install",
+    "rule",
+    "status",
+    "uninstall",
+]
 
 
 def install(
     mode: str | None = None,
     rules: str | Mapping[str, str] | None = None,
     log_dir: str | os.PathLike[str] | None = None,
+    max_loss: str | None = None,
+    evidence: bool | None = None,
+    plugins: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
 ) -> None:
     """Guard this process, and those that it starts from now on.
 
     `mode` is "fix", "warn" or "strict". `rules` maps rule names to "off", "warn", "fix" or "raise".
-    `log_dir` receives the run's record. Arguments beat RLGUARD, RLGUARD_RULES and RLGUARD_LOG_DIR.
-    A second call changes the settings that it names and keeps the others.
+    `log_dir` receives the run's record, and with `evidence` the rows behind each finding. `max_loss`, such as "5%", is
+    the share of a training set that may be lost. `plugins` are modules or .py files that declare rules.
+    Arguments beat the RLGUARD variables. A second call changes the settings that it names and keeps the others.
     """
-    arguments = settings.parse_arguments(mode, rules, log_dir)
+    arguments = settings.parse_arguments(
+        mode=mode, rules=rules, log_dir=log_dir, max_loss=max_loss, evidence=evidence, plugins=plugins
+    )
     variables = children.users_variables()
     if settings.switched_off(variables):
         return
@@ -36,6 +66,9 @@ def install(
         agent.stop()
         return
     agent.start(chosen)
+    saved_rows.warn_if_homeless()
+    if plugins is not None:
+        loader.load()
     if before is None or before.variables() != chosen.variables():
         ray.warn_if_out_of_reach()
 
@@ -51,9 +84,12 @@ def uninstall() -> None:
 
 
 def status() -> list[GuardStatus]:
-    """The state of every guard in this process."""
+    """The state of every guard in this process, and of each rule of the user's."""
     agent.watch.catch_up()
-    return [binding.status() for package in supported.PACKAGES for binding in registry.bindings_of(package)]
+    loader.load()
+    guards = [binding.status() for package in supported.PACKAGES for binding in registry.bindings_of(package)]
+    own = [GuardStatus(each.target, (each.name,), *each.state(), each.calls.count) for each in own_rules.in_use()]
+    return [*guards, *own, *(GuardStatus(name, (), "failed", why, 0) for name, why in loader.failures().items())]
 
 
 def findings() -> list[Finding]:

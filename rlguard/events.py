@@ -20,6 +20,11 @@ class FieldFailed(Exception):
     """A lazy field raised. That is its adapter's bug, and not that of the rule which read it."""
 
 
+class ReadOnly(AttributeError):
+    def __init__(self) -> None:
+        super().__init__("an event is read-only")
+
+
 class Field(Generic[T]):
     def __init__(self, default: Any = None) -> None:
         self._default = default
@@ -65,11 +70,16 @@ class Event:
     def __init__(self, **fields: Any) -> None:
         vars(self)["_given"] = MappingProxyType(fields)
 
+    @property
+    def size(self) -> int | None:
+        """How many rows it has, if it is a batch."""
+        return None
+
     def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError("an event is read-only")
+        raise ReadOnly
 
     def __delattr__(self, name: str) -> None:
-        raise AttributeError("an event is read-only")
+        raise ReadOnly
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,12 @@ class RowCount:
     cut: int
     complete: bool
     """False if a search for long rows ended early, so that there may be more."""
+
+
+class TrainingSet(Event):
+    """The dataset that a trainer will train on, where that is known long before its Setup."""
+
+    rows: Field[RowCount] = Field()
 
 
 class Setup(Event):
@@ -182,6 +198,10 @@ class Tokens(Event):
     unknown_ids: Field[Sequence[int]] = Field(())
     """The batch's ids, also in its padding, that are sure to reach an embedding which has no row for them."""
 
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
 
 Baseline = Literal["group", "batch", "other", "own"]
 
@@ -207,6 +227,8 @@ class Rollouts(Event):
     """Rows with the same id answer the same prompt."""
     lengths: Field[Sequence[int]] = Field()
     ids: Field[Sequence[Sequence[int] | None] | None] = Field()
+    prompt_ids: Field[Sequence[Sequence[int] | None] | None] = Field()
+    tokenizer: Field[Any] = Field()
     stop_reasons: Field[Sequence[str] | None] = Field()
     rewards_by_function: Field[Mapping[str, Sequence[float]] | None] = Field()
     reward_weights: Field[Mapping[str, float] | None] = Field()
@@ -236,6 +258,10 @@ class Rollouts(Event):
     """For whatever reason, no token counts in the loss."""
     other_signal: Field[bool] = Field(False)
     """The step also learns from something that these rewards do not show, such as a teacher."""
+
+    @property
+    def size(self) -> int:
+        return len(self.rewards)
 
 
 class EarlyRollouts(Rollouts):

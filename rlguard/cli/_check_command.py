@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from rlguard.cli import _records
+from rlguard.cli import _output, _records
 from rlguard.preflight import processes
 from rlguard.rules.base import counted
 from rlguard.runtime import children, rehearsal, settings
@@ -35,7 +34,8 @@ def execute(command: Sequence[str], max_loss: Fraction | None, as_json: bool) ->
     with tempfile.TemporaryDirectory(prefix="rlguard-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         (folder / rehearsal.MARKER).touch()
-        variables = children.variables_for(settings.Settings(chosen.mode, chosen.rules, scratch))
+        own = settings.Settings(chosen.mode, chosen.rules, scratch, chosen.max_loss, plugins=chosen.plugins)
+        variables = children.variables_for(own)
         with processes.running(command, variables | {settings.REHEARSAL: scratch}, 2 if as_json else 1) as child:
             code = _wait(child, folder)
         outcome = _outcome(folder, code)
@@ -45,10 +45,10 @@ def execute(command: Sequence[str], max_loss: Fraction | None, as_json: bool) ->
         print(json.dumps(outcome))
     elif outcome["result"] != "unchecked" or outcome["findings"]:
         print("\n".join(map(printable, _lines(outcome))))
-    sys.stdout.flush()
+    print(end="", flush=True)
     status, remark = _verdict(outcome, max_loss)
     if remark:
-        print(f"rlguard check: {remark}", file=sys.stderr)
+        _output.remark(f"rlguard check: {remark}")
     return status
 
 
@@ -109,7 +109,7 @@ def _keep_record(folder: Path, log_dir: str) -> None:
         for path in _records.files_in(folder):
             shutil.copy(path, log_dir)
     except OSError as error:
-        print(printable(f"rlguard: cannot write in {log_dir} ({error.strerror}); no record is kept"), file=sys.stderr)
+        _output.remark(f"rlguard: cannot write in {log_dir} ({error.strerror}); no record is kept")
 
 
 def _verdict(outcome: dict[str, Any], max_loss: Fraction | None) -> tuple[int, str]:

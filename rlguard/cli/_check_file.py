@@ -1,11 +1,11 @@
 """`rlguard check FILE`: how much of a dataset survives a tokenizer and a length."""
 
 import json
-import sys
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
+from rlguard.cli._output import remark
 from rlguard.cli._quiet import silenced
 from rlguard.preflight import survey
 from rlguard.preflight.job import Job
@@ -29,7 +29,7 @@ def execute(job: Job, max_loss: Fraction | None, as_json: bool) -> int:
         return 0
     over = [str(each["max_length"]) for each in results if Fraction(rows - each["usable"], rows) > max_loss]
     if over:
-        print(f"rlguard check: more than {float(max_loss) * 100:g}% is lost at {', '.join(over)}", file=sys.stderr)
+        remark(f"rlguard check: more than {float(max_loss) * 100:g}% is lost at {', '.join(over)}")
     return 1 if over else 0
 
 

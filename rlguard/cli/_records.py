@@ -1,65 +1,34 @@
 """Reads a job's record files, one line at a time, and merges them."""
 
+import functools
 import json
+import os
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import IO, Any
 
-from rlguard.rules.base import Part
-from rlguard.rules.catalogue import RULES
+from rlguard.cli._job import MOST, Evidence, Job, MergedFinding
+from rlguard.runtime import evidence
 from rlguard.runtime.errors import InputError
 from rlguard.runtime.record import FORMAT
 
-
-@dataclass
-class MergedFinding:
-    """One finding, as all the processes that had it saw it."""
-
-    rule: str
-    action: str
-    routine: bool
-    rows: int
-    """The rows of a dataset that it is about. Every rank sees the same ones, so they are not added up."""
-    first: dict[str, Any]
-    count: int = 0
-    processes: int = 0
-    ranks: set[int] = field(default_factory=set)
+LONGEST_LINE = 4_000_000
+"""Characters. A log folder may also hold somebody's dataset."""
 
 
-@dataclass
-class Job:
-    processes: int = 0
-    guarded_processes: int = 0
-    findings: dict[str, MergedFinding] = field(default_factory=dict)
-    calls: Counter[str] = field(default_factory=Counter)
-    failures: dict[str, str] = field(default_factory=dict)
-    unwatched: dict[str, str] = field(default_factory=dict)
-    """Trainers that ran without all their guards, and why."""
-    rules_checked: set[str] = field(default_factory=set)
-    verified: list[str] = field(default_factory=list)
-    """A line for each model or trainer. Ranks say the same, so it stands once."""
-    skipped: list[str] = field(default_factory=list)
-
-    @property
-    def verdict(self) -> str:
-        if any(not finding.routine for finding in self.findings.values()):
-            return "findings"
-        if self.unwatched or (self.failures and self.guarded_processes):
-            return "partly-guarded"
-        return "clean" if self.guarded_processes else "no-guard-ran"
-
-    @property
-    def watched(self) -> dict[str, list[str]]:
-        """The parts of the run on which a guard was called, with the rules that were on there."""
-        checked = [rule for rule in RULES.values() if rule.name in self.rules_checked]
-        parts = {part: [rule.name for rule in checked if rule.part == part] for part in get_args(Part)}
-        return {part: rules for part, rules in parts.items() if rules}
-
-
-def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".jsonl" and path.is_file())
+def files_in(folder: Path) -> Iterator[Path]:
+    """Below it too, in no order. One that cannot be listed comes as if it were a file, so that it is reported."""
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                is_evidence = folder.name == evidence.FOLDER and not entry.name.startswith("rlguard-")
+                if entry.is_dir(follow_symlinks=False):
+                    yield from files_in(Path(entry))
+                elif entry.name.lower().endswith(".jsonl") and entry.is_file() and not is_evidence:
+                    yield Path(entry)
+    except OSError:
+        yield folder
 
 
 def merge(paths: Iterable[Path]) -> Job:
@@ -68,21 +37,21 @@ def merge(paths: Iterable[Path]) -> Job:
         try:
             _read(path, job)
         except OSError as error:
-            job.skipped.append(f"{path.name}: {error.strerror}")
+            job.skip(f"{path.name}: {error.strerror}")
+    job.skipped.sort()
     return job
 
 
 def _read(path: Path, job: Job) -> None:
-    process = _Process()
-    torn = []
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
+    process, first_torn, torn = _Process(path.parent, job), 0, 0
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(_lines(file), 1):
             if not line.strip():
                 continue
             try:
                 event = json.loads(line)
                 if not process.events and isinstance(event, dict) and "event" not in event and "format" not in event:
-                    job.skipped.append(f"{path.name}: not an rlguard record")
+                    job.skip(f"{path.name}: not an rlguard record")
                     return
                 if event["format"] > FORMAT:
                     raise InputError(
@@ -91,19 +60,28 @@ def _read(path: Path, job: Job) -> None:
                     )
                 process.take(event)
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
-                torn.append(number)
+                first_torn, torn = first_torn or number, torn + 1
     if torn:
-        more = f" and {len(torn) - 1} more" if len(torn) > 1 else ""
-        job.skipped.append(f"{path.name}: torn line {torn[0]}{more}")
+        job.skip(f"{path.name}: torn line {first_torn}" + f" and {torn - 1} more" * (torn > 1))
     if process.events:
-        process.add_to(job)
+        process.finish()
+
+
+def _lines(file: IO[str]) -> Iterator[str]:
+    """Of a longer line, only the start."""
+    starts_a_line = True
+    for piece in iter(functools.partial(file.readline, LONGEST_LINE), ""):
+        if starts_a_line:
+            yield piece
+        starts_a_line = piece.endswith("\n")
 
 
 class _Process:
     """Counts are running totals, so the highest one stands."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path, job: Job) -> None:
         self.events = 0
+        self._folder, self._job = folder, job
         self._findings: dict[str, MergedFinding] = {}
         self._calls: dict[str, tuple[str, int]] = {}
         self._failures: dict[str, str] = {}
@@ -121,6 +99,8 @@ class _Process:
             first = {"time": str(event["time"]), "host": event["host"], "pid": event["pid"], "rank": rank}
             first["message"] = str(event["message"])
             finding = MergedFinding(str(event["rule"]), str(event["action"]), bool(event["routine"]), rows, first)
+            if str(event["id"]) not in self._findings and len(self._findings) >= MOST:
+                self._job.add(oldest := next(iter(self._findings)), self._findings.pop(oldest))
             self._findings.setdefault(str(event["id"]), finding)
         if kind in ("finding", "count"):
             finding = self._findings[event["id"]]
@@ -130,8 +110,14 @@ class _Process:
         elif kind == "unwatched":
             self._unwatched[str(event["trainer"])] = str(event["reason"])
         elif kind == "verified":
+            if int(event["run"]) not in self._verified and len(self._verified) >= MOST:
+                self._add_verified([self._verified.pop(next(iter(self._verified)))])
             facts = self._verified.setdefault(int(event["run"]), {})
             facts[str(event["rule"])] = str(event["scope"]), str(event["text"])
+        elif kind == "evidence":
+            key = str(event["rule"]), str(self._folder / str(event["file"]))
+            if key in self._job.evidence or len(self._job.evidence) < MOST:
+                self._job.evidence[key] = Evidence(int(event["rows"]), bool(event["full"]))
         elif kind == "guard":
             if event["rules"]:  # some hooks check nothing themselves, such as the one on ray.init
                 calls = max(self._calls.get(event["id"], ("", 0))[1], int(event["calls"]))
@@ -142,25 +128,24 @@ class _Process:
                 self._failures[str(event["target"])] = str(event["reason"])
         self.events += 1
 
-    def add_to(self, job: Job) -> None:
+    def finish(self) -> None:
+        job = self._job
         job.processes += 1
         job.guarded_processes += any(calls for _, calls in self._calls.values())
         job.failures.update(self._failures)
         job.unwatched.update(self._unwatched)
         job.rules_checked.update(self._rules_checked)
-        lines = (line for facts in self._verified.values() for line in _by_scope(facts.values()))
-        job.verified = list(dict.fromkeys([*job.verified, *lines]))
+        self._add_verified(self._verified.values())
         by_target: Counter[str] = Counter()
         for target, calls in self._calls.values():  # one target may have several guards
             by_target[target] = max(by_target[target], calls)
         job.calls.update(by_target)
         for identity, own in self._findings.items():
-            count, own.count = own.count, 0
-            merged = job.findings.setdefault(identity, own)
-            merged.count += count
-            merged.processes += 1
-            merged.ranks.update({own.first["rank"]} - {None})
-            merged.first = min(merged.first, own.first, key=lambda first: first["time"])
+            job.add(identity, own)
+
+    def _add_verified(self, runs: Iterable[dict[str, tuple[str, str]]]) -> None:
+        lines = (line for facts in runs for line in _by_scope(facts.values()))
+        self._job.verified = list(dict.fromkeys([*self._job.verified, *lines]))[:MOST]
 
 
 def _by_scope(facts: Iterable[tuple[str, str]]) -> list[str]:

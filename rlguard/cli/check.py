@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from rlguard.cli import _check_command, _check_file
 from rlguard.preflight.job import TARGETS, Job
+from rlguard.runtime import settings
 from rlguard.runtime.errors import InputError
 
 _FOR_COMMANDS = ("command", "max_loss", "json")
@@ -95,11 +96,7 @@ def _lengths(text: str) -> list[int]:
 
 
 def _share(text: str) -> Fraction:
-    """A bare 0.05 could mean 5% or 0.05%, so the sign is required."""
     try:
-        share = Fraction(text.strip().removesuffix("%").strip()) / 100
-        if 0 <= share <= 1 and (text.strip().endswith("%") or not share):
-            return share
-    except (ValueError, ZeroDivisionError):
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 5%")
+        return settings.share(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,12 +1,16 @@
 """List the rules, or explain one."""
 
 import argparse
+import contextlib
+import os
+import sys
 import textwrap
 
 from rlguard.rules.base import Rule
 from rlguard.rules.catalogue import RULES
-from rlguard.runtime import settings
+from rlguard.runtime import own_rules, plugins, settings
 from rlguard.runtime.errors import InputError
+from rlguard.runtime.log import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,18 +18,47 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    own = _own_rules()
     if options.rule is None:
-        for rule in RULES.values():
-            print(f"{rule.name:<19}{rule.default:<7}{rule.summary}")
+        width = max(map(len, [*RULES, *own])) + 2
+        for rule in (*RULES.values(), *(each[0].rule for each in own.values())):
+            print(printable(f"{rule.name:<{width}}{rule.default:<7}{rule.summary}"))
         return 0
     try:
-        rule = RULES[settings.choose("rule", options.rule, RULES)]
+        name = settings.choose("rule", options.rule, [*RULES, *own])
     except ValueError as error:
-        raise InputError(str(error)) from None
+        hint = " A rule of your own needs its plug-in, as in RLGUARD_PLUGINS=rules.py." * ("/" in options.rule)
+        raise InputError(f"{error}{hint}") from None
+    if name in own:
+        for each in own[name]:
+            head = [
+                f"{name}: declared by {each.origin}",
+                f"Event: {each.event.__name__}",
+                f"Default action: {each.rule.default}",
+            ]
+            print("\n".join(map(printable, [*head, "", *(each.text or "It has no docstring.").splitlines()])))
+        return 0
+    rule = RULES[name]
     print(f"{rule.name}: {rule.summary}\nDefault action: {rule.default}")
     for heading, text in sections(rule).items():
         print(f"\n{heading}\n{textwrap.indent(textwrap.fill(text, 98, break_on_hyphens=False), '  ')}")
     return 0
+
+
+def _own_rules() -> dict[str, list[own_rules.OwnRule]]:
+    """A module is also looked for in the working directory, as a training script there would find it."""
+    named = settings.resolve({settings.PLUGINS: os.environ.get(settings.PLUGINS, "")})
+    found: dict[str, list[own_rules.OwnRule]] = {}
+    before, settings.active = settings.active, settings.Settings("warn", {}, None, plugins=named.plugins)
+    path, sys.path = sys.path, [*sys.path, ""]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            plugins.load()
+        for each in own_rules.in_use():
+            found.setdefault(each.name, []).append(each)
+    finally:
+        settings.active, sys.path = before, path
+    return found
 
 
 def sections(rule: Rule) -> dict[str, str]:

@@ -3,12 +3,13 @@
 import argparse
 import itertools
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlguard.cli import _records
-from rlguard.cli._records import Job, MergedFinding
+from rlguard.cli import _fail_on, _output, _records
+from rlguard.cli._job import MOST, Job, MergedFinding
 from rlguard.rules.base import counted
 from rlguard.runtime.errors import InputError
 from rlguard.runtime.log import printable
@@ -17,6 +18,7 @@ from rlguard.runtime.log import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the job's log folder")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    _fail_on.configure(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -30,8 +32,13 @@ def execute(options: argparse.Namespace) -> int:
             + (f" that can be read ({job.skipped[0]})" if job.skipped else "")
             + ": the job ran without RLGUARD, or with another RLGUARD_LOG_DIR, or could not write there"
         )
-    print(json.dumps(as_json(job), indent=2) if options.json else as_text(job, messages=True))
-    return 0
+    try:
+        print(json.dumps(as_json(job), indent=2) if options.json else as_text(job, messages=True), flush=True)
+    except BrokenPipeError:
+        if not options.fail_on:
+            raise
+        _output.discard(sys.stdout)  # `report --fail-on any | head` must still give the verdict
+    return int(_fail_on.fails(job, options.fail_on))
 
 
 def as_json(job: Job) -> dict[str, Any]:
@@ -44,23 +51,26 @@ def as_json(job: Job) -> dict[str, Any]:
                 "rule": rule,
                 **_totals(findings),
                 "findings": [{"action": each.action, **_totals([each])} for each in findings],
+                "evidence": _evidence(job, rule),
             }
             for rule, findings in _by_rule(job).items()
         ],
         "calls": dict(sorted(job.calls.items())),
         "watched": job.watched,
+        "own_rules": job.own_rules,
         "verified": job.verified,
-        "failed_guards": job.failures,
+        "failed_guards": dict(sorted(job.failures.items())),
         "unwatched_trainers": job.unwatched,
-        "skipped": job.skipped,
+        "skipped": job.skipped + [f"lines in {job.more_skipped} more files"] * bool(job.more_skipped),
+        "folded": job.folded,
     }
 
 
 def as_text(job: Job, messages: bool) -> str:
-    return "\n".join(map(printable, _lines(job, messages)))
+    return "\n".join(map(printable, lines(job, messages)))
 
 
-def _lines(job: Job, messages: bool) -> Iterator[str]:
+def lines(job: Job, messages: bool) -> Iterator[str]:
     ran = f"guards ran in {job.guarded_processes} of {job.processes} processes, on {counted(job.calls.total(), 'call')}"
     yield {
         "findings": f"rlguard: found faults; {ran}",
@@ -70,6 +80,8 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
     }[job.verdict]
     if job.watched:
         yield f"  watched: {', '.join(job.watched)}"
+    if job.own_rules:
+        yield f"  own rules: {', '.join(job.own_rules)}"
     yield from (f"  verified: {line}" for line in job.verified)
     for rule, findings in _by_rule(job).items():
         totals = _totals(findings)
@@ -83,6 +95,9 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
         yield f"{'' if messages else '  '}{rule} ({actions}): {', '.join(facts)}"
         # Nothing else has shown these.
         yield from (f"    {_headline(each)}" for each in findings if each.routine and not messages)
+        for each in _evidence(job, rule):
+            size = counted(each["rows"], "row") + "; it is full" * each["full"]
+            yield f"{'  ' if messages else '    '}evidence: {each['file']} ({size})"
         for finding in findings if messages else ():
             first = finding.first
             yield f"  first at {first['time']} on {first['host']}, pid {first['pid']}:"
@@ -91,7 +106,13 @@ def _lines(job: Job, messages: bool) -> Iterator[str]:
     yield from (f"  not guarded: {target}: {reason}" for target, reason in job.failures.items())
     yield from (f"  skipped {note}" for note in job.skipped[:10])
     if len(job.skipped) > 10:
-        yield f"  skipped lines in {len(job.skipped) - 10} more files"
+        yield f"  skipped lines in {len(job.skipped) - 10 + job.more_skipped} more files"
+    if job.folded:
+        yield f"  past {MOST} different findings, the rest were merged by rule and action"
+
+
+def _evidence(job: Job, rule: str) -> list[dict[str, Any]]:
+    return [{"file": path, **vars(job.evidence[name, path])} for name, path in sorted(job.evidence) if name == rule]
 
 
 def _headline(finding: MergedFinding) -> str:

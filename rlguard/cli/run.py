@@ -6,22 +6,22 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from rlguard.cli import _records, report
+from rlguard.cli import _fail_on, _records, report
+from rlguard.cli._output import remark
 from rlguard.runtime import children, settings
 from rlguard.runtime.errors import InputError
-from rlguard.runtime.log import printable
 
 _FORWARDED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "rlguard run [--mode M] [--log-dir D] -- COMMAND..."
+    parser.usage = "rlguard run [--mode M] [--log-dir D] [--fail-on any|RULE,...] -- COMMAND..."
     parser.add_argument("--mode", type=str.lower, choices=settings.MODES, help="default: $RLGUARD, or fix")
     parser.add_argument("--log-dir", metavar="D", help="keep the record here; default: $RLGUARD_LOG_DIR, or nowhere")
+    _fail_on.configure(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the command and its arguments")
 
 
@@ -30,23 +30,33 @@ def execute(options: argparse.Namespace) -> int:
     if not command:
         raise InputError("no command; try `rlguard run -- python train.py`")
     if settings.switched_off(os.environ):
-        print("rlguard: RLGUARD is set to off, so this command runs unguarded", file=sys.stderr)
+        remark("rlguard: RLGUARD is set to off, so this command runs unguarded")
         return _run(command, dict(os.environ))
     chosen = settings.resolve(os.environ, mode=options.mode, log_dir=options.log_dir)
-    with tempfile.TemporaryDirectory(prefix="rlguard-", ignore_cleanup_errors=True) as scratch:
-        kept = chosen.log_dir and _is_writable(chosen.log_dir)
-        folder = Path(chosen.log_dir if chosen.log_dir and kept else scratch)
-        chosen.log_dir = str(folder)
-        earlier = set(_records.files_in(folder))
+    kept = bool(chosen.log_dir and _is_writable(chosen.log_dir))
+    if chosen.evidence and not kept:
+        chosen.evidence = False
+        remark("rlguard: no evidence is saved, as no record is kept; give a --log-dir that can be written")
+    with contextlib.ExitStack() as scratch:
+        folder = chosen.log_dir = chosen.log_dir if kept else _temporary_folder(scratch)
+        earlier = set(_records.files_in(Path(folder))) if folder else set()
         code = _run(command, children.variables_for(chosen))
         try:
-            summary = report.as_text(_records.merge(set(_records.files_in(folder)) - earlier), messages=False)
+            if folder is None:
+                raise InputError("there is no folder in which a record can be written")
+            job = _records.merge(path for path in _records.files_in(Path(folder)) if path not in earlier)
         except InputError as error:  # the command's exit code matters more than the summary
-            summary = f"rlguard: no summary: {printable(str(error))}"
-    print(summary, file=sys.stderr)
-    if kept:
-        print(printable(f"  details: rlguard report {shlex.quote(str(folder))}"), file=sys.stderr)
-    return code
+            remark(f"rlguard: no summary{', so --fail-on cannot be decided' * bool(options.fail_on)}: {error}")
+            return code or 2 * bool(options.fail_on)
+    remark(*report.lines(job, messages=False), *[f"  details: rlguard report {shlex.quote(folder)}"] * kept)
+    return code or int(_fail_on.fails(job, options.fail_on))
+
+
+def _temporary_folder(scratch: contextlib.ExitStack) -> str | None:
+    try:
+        return scratch.enter_context(tempfile.TemporaryDirectory(prefix="rlguard-", ignore_cleanup_errors=True))
+    except OSError:
+        return None
 
 
 def _is_writable(folder: str) -> bool:
@@ -54,7 +64,7 @@ def _is_writable(folder: str) -> bool:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        print(printable(f"rlguard: cannot write in {folder} ({error.strerror}); no record is kept"), file=sys.stderr)
+        remark(f"rlguard: cannot write in {folder} ({error.strerror}); no record is kept")
         return False
     return True
 
@@ -77,7 +87,7 @@ def _run(command: list[str], variables: dict[str, str]) -> int:
         try:
             child = subprocess.Popen(command, env=variables, close_fds=False)
         except OSError as error:
-            print(printable(f"rlguard run: cannot run {command[0]}: {error.strerror}"), file=sys.stderr)
+            remark(f"rlguard run: cannot run {command[0]}: {error.strerror}")
             raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
         for number in early:
             child.send_signal(number)

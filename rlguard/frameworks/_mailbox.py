@@ -38,6 +38,10 @@ class RayBoard:
         store = _store()
         return json.loads(store._internal_kv_get(_prefix(topic), namespace=_NAMESPACE) or "null") if store else None
 
+    def under(self, prefix: str) -> list[Any]:
+        keys = store._internal_kv_list(_prefix(prefix), namespace=_NAMESPACE) if (store := _store()) else ()
+        return [json.loads(store._internal_kv_get(key, namespace=_NAMESPACE)) for key in keys]
+
 
 def _store() -> Any:
     store = sys.modules.get("ray.experimental.internal_kv")

@@ -10,7 +10,7 @@ def fields(model: Any, optimizer: Any, reference: Any = None) -> dict[str, Any]:
     return {
         "model": model,
         "reference_model": reference,
-        "optimizer": lambda: _settings(optimizer),
+        "optimizer": lambda: settings_of(optimizer),
         # FSDP and prompt tuning may keep a trained tensor where the model does not list it.
         "trainable": len(trainable) or len(_weights.held_by(optimizer)),
         "has_adapter": lambda: has_adapter(model),
@@ -22,12 +22,14 @@ def has_adapter(model: Any) -> bool:
     return any(vars(each).get("peft_config") for each in model.modules())
 
 
-def _settings(optimizer: Any) -> dict[str, Any] | None:
+def settings_of(optimizer: Any) -> dict[str, Any] | None:
     basic = _weights.basic(optimizer)
     groups = getattr(basic, "param_groups", None)
     if not groups:
         return None
-    return {"name": type(basic).__name__} | {key: value for key, value in groups[0].items() if key != "params"}
+    own = {key: value for key, value in groups[0].items() if key != "params"}
+    # A warm-up has already set the rate to its first value.
+    return {"name": type(basic).__name__, **own, "lr": own.get("initial_lr", own.get("lr"))}
 
 
 def _shared(trainable: dict[str, Any], reference: Any) -> list[str]:

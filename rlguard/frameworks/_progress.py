@@ -15,6 +15,7 @@ from rlguard.frameworks import _weights
 from rlguard.frameworks._rates import Rates
 from rlguard.rules import frozen_weights, lost_update
 from rlguard.rules.repairs import Plan, Remedy
+from rlguard.runtime import own_rules
 from rlguard.runtime.guard import Emit, Steps
 from rlguard.runtime.host import Peers
 
@@ -48,7 +49,9 @@ class Progress:
 
     def passes(self, norm: Any) -> bool:
         """Counts a sound step of a run that is known to learn, which needs no event. False for any other step."""
-        if not self._settled or self._due or not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
+        if not self._settled or self._due or own_rules.listening(Step):
+            return False
+        if not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
             return False
         self.losses.clear()
         self._steps += 1

@@ -27,6 +27,10 @@ class TorchPeers(Peers):
         job = _job()
         return job.get_rank() if job else None
 
+    def size(self) -> int:
+        job = _job()
+        return int(job.get_world_size()) if job else 1
+
     def speaks(self, about: str) -> bool:
         if (job := _job()) is None:
             return True
@@ -59,11 +63,31 @@ class TorchPeers(Peers):
         sums, everyone = json.loads(store.compare_set(f"{key}/verdict", "", json.dumps([sums, everyone])))
         return sums, everyone
 
+    def share(self, topic: str, note: object) -> None:
+        if job := _job():
+            store, key = job.distributed_c10d._get_default_store(), _in_store(topic)
+            store.set(f"{key}/{job.get_rank()}", json.dumps(note))
+            if store.add(f"{key}/listed/{job.get_rank()}", 1) == 1:
+                store.append(f"{key}/ranks", f"{job.get_rank()} ")
+                store.add(key, 1)
+
+    def shared(self, topic: str) -> list[Any]:
+        if (job := _job()) is None or job.get_rank():  # only rank 0 logs, and a thousand would crowd the store
+            return []
+        store, key = job.distributed_c10d._get_default_store(), _in_store(topic)
+        # `get` would wait for a key that is not there.
+        ranks = store.get(f"{key}/ranks").decode().split() if store.add(key, 0) else ()
+        return [json.loads(store.get(f"{key}/{rank}")) for rank in ranks]
+
     def _key(self, question: str) -> str:
         digest = hashlib.sha256(question.encode()).hexdigest()
         self._asked[digest] += 1
-        # torchrun keeps its store when it restarts the workers.
-        return f"rlguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{digest}/{self._asked[digest]}"
+        return _in_store(f"{digest}/{self._asked[digest]}")
+
+
+def _in_store(name: str) -> str:
+    """torchrun keeps its store when it restarts the workers."""
+    return f"rlguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
 
 
 def _job() -> Any:

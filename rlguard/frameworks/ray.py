@@ -5,7 +5,7 @@ import os
 import sys
 
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import children, log, settings
+from rlguard.runtime import children, log, plugins, settings
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import Steps, guard
 
@@ -14,6 +14,11 @@ from rlguard.runtime.guard import Steps, guard
 def forward_settings(call: Call) -> Steps:
     if settings.active is None:
         return
+    if stranded := plugins.out_of_workers_reach():
+        log.notice(
+            f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "
+            "Put it in a file of its own, and name that in RLGUARD_PLUGINS or install(plugins=...)."
+        )
     # A runtime_env argument replaces the one in job_config, so the user's may be in either.
     runtime_env = call["runtime_env"] or getattr(call["job_config"], "runtime_env", None) or {}
     users = runtime_env.get("env_vars") or {}

@@ -11,6 +11,8 @@ from rlguard.rules.repairs import Repair, Request
 Action = Literal["warn", "fix", "raise"]
 EVAL_SET = "eval set"
 """How a fault's `where` begins if its rows are not for training."""
+Source = Callable[[int], Mapping[str, Any] | None]
+"""For the evidence: from a row's number to its columns there, such as `text`."""
 Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
 
 
@@ -76,8 +78,12 @@ class Fault:
     """Any other fault that all ranks find alike, so that one of them prints it."""
     rows_are_gone: bool = False
     """The framework has removed them from the dataset."""
-    fate: Literal["", "lost", "cut"] = ""
+    fate: Literal["", "lost", "cut", "restored"] = ""
     """What becomes of those rows of the dataset. Lost rows are dropped, or teach nothing."""
+    source: Source | None = None
+    """Where its rows are neither the event's nor those that the hook or the run knows."""
+    samples: Sequence[Mapping[str, Any]] = ()
+    """Their columns in the evidence, for rollouts that never became rows of a batch."""
     complete: bool = True
     """False if the search for such rows ended early."""
     variant: str = ""

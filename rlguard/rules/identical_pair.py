@@ -62,6 +62,7 @@ def dropped_too_early(count: int, users_code: str, put_back: Plan) -> Fault:
         cause=f"your own {users_code} was set after the trainer was built, and comes after this check",
         fix="none needed",
         repair=Repair(put_back, "put them back"),
+        fate="restored",
         variant="put back",
     )
 

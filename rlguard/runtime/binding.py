@@ -35,6 +35,7 @@ class Unit:
             Binding(self, hook, target) for hook in guard.hooks for target in hook.targets if target.package == package
         ]
         self.rules = tuple(dict.fromkeys(rule for binding in self.bindings for rule in binding.rules))
+        self.emits = {event for hook in guard.hooks for event in hook.emits}
         self.failure = ""
         self.on_under: settings.Settings | None = None
         """The settings under which it was last found to be on, which spares a healthy call the question."""
@@ -43,8 +44,10 @@ class Unit:
 
     def is_on(self) -> bool:
         active = settings.active
-        needed = active and (not self.rules or any(map(active.is_on, self.rules)) or settings.REHEARSAL_FOLDER)
-        if not needed or self.failure:
+        if active is None or self.failure:
+            return False
+        needed = not self.rules or any(map(active.is_on, self.rules)) or settings.REHEARSAL_FOLDER
+        if not needed and not (self.emits and checks.has_other_readers(self.emits, active, self.host)):
             return False
         self.on_under = active
         return True

@@ -20,7 +20,7 @@ def boot() -> None:
     if settings.switched_off(os.environ):
         return
     chosen = settings.resolve(os.environ)
-    if os.environ.get(settings.LOG_DIR):
-        # Hydra and Ray change the working directory, so children need the absolute path.
-        os.environ[settings.LOG_DIR] = chosen.log_dir or ""
+    for name in (settings.LOG_DIR, settings.PLUGINS):
+        if os.environ.get(name):  # Hydra and Ray change the working directory, so children need absolute paths
+            os.environ[name] = chosen.variables().get(name, "")
     agent.start(chosen)

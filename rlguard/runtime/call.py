@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from rlguard.events import RowCount
-from rlguard.rules.base import Fault, Rule
+from rlguard.rules.base import Fault, Rule, Source
 from rlguard.rules.repairs import Edits, set_attribute
 from rlguard.runtime import layers, runs, settings
 from rlguard.runtime.host import Peers
@@ -114,6 +114,22 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def judge_later(self) -> Callable[[Fault], object]:
         """A way to report a fault after this call has returned, as from a stream. It can be pickled."""
+
+    @abc.abstractmethod
+    def metrics(self) -> dict[str, int]:
+        """The job's counts so far, under their names in a dashboard."""
+
+    @abc.abstractmethod
+    def count_for(self, trainer: object) -> None:
+        """From now on the metrics are this trainer's, and not those of an earlier one in the same process."""
+
+    def keep_sources(self, owner: object, sources: Mapping[str, Source]) -> None:
+        """By a fault's `where`: the datasets of that run, for the evidence. They must not refer to the owner."""
+        runs.of(owner).sources.update(sources)
+
+    @property
+    def wants_evidence(self) -> bool:
+        return settings.active is not None and settings.active.evidence
 
     def rows_lost(self, owner: object) -> Counter[str]:
         return runs.of(owner).lost.copy()

@@ -8,7 +8,8 @@ from rlguard.events import Event, FieldFailed
 from rlguard.rules import catalogue
 from rlguard.rules.base import Check, Fault, Rule, Verified
 from rlguard.rules.repairs import Edits, Remedy, Repair
-from rlguard.runtime import log, policy, record, rehearsal, settings
+from rlguard.runtime import limits, log, own_checks, own_rules, plugins, policy, record, rehearsal, settings
+from rlguard.runtime.host import Host
 
 Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
 
@@ -25,8 +26,11 @@ def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
     """True if a repair was applied."""
     if settings.REHEARSAL_FOLDER:
         rehearsal.see(event)
-    repaired = False
-    for check in _switched_on(type(event), catalogue.CHECKS, settings.active):
+    active, repaired = settings.active, False
+    plugins.load(scene.host)
+    if active and active.max_loss and (rows := getattr(event, "rows", None)):
+        limits.enforce(rows, active, scene)
+    for check in _switched_on(type(event), catalogue.CHECKS, active):
         if (check.needs and check.needs not in event._given) or check in _broken:
             continue
         for found in _find(check, event, scene):
@@ -34,7 +38,15 @@ def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
                 record.write("verified", run=scene.run.number, rule=check.rule.name, text=found.text, scope=found.scope)
             else:
                 repaired |= policy.judge(_completed(found, event, remedies), scene)
+    if own := own_rules.listening(type(event)):
+        own_checks.dispatch(event, own, scene)
     return repaired
+
+
+def has_other_readers(events: Iterable[type[Event]], active: settings.Settings, host: Host) -> bool:
+    """Whether these events are needed although all of rlguard's rules on them are off."""
+    plugins.load(host)
+    return any(own_rules.listening(each) or (active.max_loss and hasattr(each, "rows")) for each in events)
 
 
 def reset() -> None:

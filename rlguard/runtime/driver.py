@@ -1,6 +1,7 @@
 """Drives a hook around the original, acts on what it yields, and contains its errors."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from contextvars import Token
@@ -9,7 +10,7 @@ from typing import Any
 
 from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import checks, log, notes, policy, record, repairing, runs
+from rlguard.runtime import checks, dashboard, log, notes, policy, record, repairing, runs
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import ArgumentMissing, Call, Site
 from rlguard.runtime.errors import GuardError
@@ -40,6 +41,12 @@ class Driver(Call):
     @property
     def peers(self) -> Peers:
         return self._binding.unit.host.peers
+
+    def metrics(self) -> dict[str, int]:
+        return dashboard.metrics(self._binding.unit.host)
+
+    def count_for(self, trainer: object) -> None:
+        dashboard.follow(runs.of(trainer), self._binding.unit.host)
 
     def judge_later(self) -> Callable[[Fault], object]:
         return _LaterJudge(self._binding, self._run())
@@ -134,6 +141,8 @@ class Driver(Call):
         if isinstance(step, Fault):
             if binding.hook.users_code and not step.users_code and self._error is None:
                 step.users_code = binding.hook.users_code(self)
+            if binding.hook.source:
+                scene.source = functools.partial(binding.hook.source, self)
             scene.seconds = time.monotonic() - self._began if self._began else 0.0
             return policy.judge(step, scene)
         if isinstance(step, Unwatched):

@@ -11,7 +11,7 @@ class GuardError(ValueError):
     def __init__(self, message: str = "", *, rule: str | None = None) -> None:
         super().__init__(message)
         # A DataLoader rebuilds its worker's exception from the text alone.
-        named = re.search(r"rlguard\[([a-z-]+)\]", str(message))
+        named = re.search(r"rlguard\[([a-z0-9_./-]+)\]", str(message))
         self.rule = rule or (named[1] if named else None)
 
 

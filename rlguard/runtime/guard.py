@@ -5,7 +5,7 @@ and once RUN or ATTEMPT at the point where the original is to run. An adapter is
 """
 
 import enum
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -78,6 +78,8 @@ class Hook:
     """The trainer or dataset whose run this call belongs to. An inner hook belongs to that of its outer call."""
     users_code: Callable[[Call], str] | None = None
     """The user's own code that comes after this call. Asked only if there is a fault, and no crash."""
+    source: Callable[[Call, int], Mapping[str, Any] | None] | None = None
+    """For the evidence: the columns of one of its faults' rows. A fault that names no row has the row 0."""
 
     def __post_init__(self) -> None:
         self.name = f"{self.body.__module__.removeprefix('rlguard.frameworks.')}.{self.body.__name__}"

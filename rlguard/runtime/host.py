@@ -4,12 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rlguard.runtime import log
+
 
 class Peers:
     """The other ranks of the job. These are the answers for a process that has none."""
 
     def rank(self) -> int | None:
         return None
+
+    def size(self) -> int:
+        return 1
 
     def speaks(self, about: str) -> bool:
         """True on just one of the ranks that ask about the same thing."""
@@ -23,6 +28,13 @@ class Peers:
         """The sums over the ranks, and whether all gave theirs in time. All that ask get one answer."""
         return list(numbers), True
 
+    def share(self, topic: str, note: object) -> None:
+        """Replaces this rank's earlier note on the topic. Nobody waits."""
+
+    def shared(self, topic: str) -> list[Any]:
+        """On rank 0, the latest note of each rank that has shared one."""
+        return []
+
 
 class Board(Protocol):
     """Notes that the parts of one job leave for each other, where it has no one trainer object."""
@@ -31,6 +43,9 @@ class Board(Protocol):
 
     def get(self, topic: str) -> Any:
         """The latest note, or None."""
+
+    def under(self, prefix: str) -> list[Any]:
+        """The latest note on each topic that starts with `prefix/`."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +63,14 @@ class Host:
     peers: Peers = Peers()  # noqa: RUF009 (it has no state)
     copies: Copies | None = None
     board: Board | None = None
+
+    def notice(self, text: str) -> None:
+        """For what each of the job's processes may run into. One of them says it."""
+        try:
+            if not self.peers.speaks(text) or (self.board and self.board.get(text)):
+                return
+            if self.board:
+                self.board.put(text, True)
+        except Exception:  # twice is better than never
+            pass
+        log.notice(text)

@@ -1,5 +1,6 @@
 """Output through the `rlguard` logger, which reaches stderr whatever the host did to logging."""
 
+import importlib
 import logging
 import os
 import sys
@@ -55,3 +56,11 @@ def describe_bug(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     last = ([frame for frame in frames if frame.filename.startswith(package)] or frames)[-1]
     return f"{type(error).__name__} at {os.path.basename(last.filename)}:{last.lineno}, a bug in rlguard"
+
+
+def users_place(error: BaseException) -> str:
+    """Where an exception arose in the user's file that rlguard called or imported."""
+    machinery = ("<frozen ", os.path.dirname(importlib.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(machinery)]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""

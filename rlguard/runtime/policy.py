@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlguard.events import Event
-from rlguard.rules.base import Fault
+from rlguard.rules.base import Fault, Source
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import causes, ledger, log, rehearsal, repairing, settings, wording
+from rlguard.runtime import causes, dashboard, evidence, ledger, log, rehearsal, repairing, settings, wording
 from rlguard.runtime.errors import GuardError
 from rlguard.runtime.host import Host
 from rlguard.runtime.runs import Run
@@ -29,6 +29,8 @@ class Scene:
     seconds: float = 0.0
     """How long the guarded call has taken, which shows how far apart the ranks may be."""
     event: Event | None = None
+    source: Source | None = None
+    """The hook's way to the rows of its faults."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,11 +67,11 @@ def action_for(fault: Fault, active: settings.Settings) -> str:
     return default
 
 
-def judge(fault: Fault, scene: Scene) -> bool:
-    """Repair, warn or raise. True if repaired."""
+def judge(fault: Fault, scene: Scene, action: str = "") -> bool:
+    """Repair, warn or raise, as the settings say unless an `action` is given. True if repaired."""
     if fault.rows_are_gone:
         scene.run.lost["framework"] += len(fault.rows)
-    action = action_for(fault, settings.active) if settings.active else "off"
+    action = action or (action_for(fault, settings.active) if settings.active else "off")
     if fault.fate and action != "off":
         scene.run.census.add(fault)
     if fault.symptom:
@@ -141,9 +143,14 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
         return describe
     routine = fault.routine and action != "raise"
     identity, new = ledger.enter(fault, "" if fault.anywhere else scene.place, action, routine, describe)
+    shared = fault.on_every_rank or fault.dataset_size is not None
+    if not routine:
+        alike = shared or bool(scene.event and scene.event.ranks)
+        dashboard.count(fault.rule.name, fault.times, alike, scene.run, scene.host)
+        if settings.active and settings.active.evidence and (new or fault.dataset_size is None):
+            evidence.save(fault, identity, scene.event, _source_of(fault, scene), scene.host)
     if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
         scene.run.said.add(identity)
-        shared = fault.on_every_rank or fault.dataset_size is not None
         # A rank that stops must say why.
         aloud = action == "raise" or not shared or scene.host.peers.speaks(identity)
         level = logging.ERROR if action == "raise" else logging.WARNING
@@ -156,7 +163,16 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
     return describe
 
 
+def _source_of(fault: Fault, scene: Scene) -> Source | None:
+    if fault.source or scene.event:
+        return fault.source
+    of_a_dataset = fault.rows and fault.dataset_size is not None
+    return scene.run.sources.get(fault.where) if of_a_dataset else scene.source
+
+
 def _holds_first_row(fault: Fault, scene: Scene) -> bool:
     """Of the ranks that get one event, this one speaks: only it knows that row's source."""
     ranks = scene.event.ranks if scene.event else None
+    if fault.on_every_rank and not fault.rows:
+        return True
     return not ranks or scene.host.peers.rank() in (None, ranks[fault.rows[0] if fault.rows else 0])

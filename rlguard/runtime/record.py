@@ -19,6 +19,7 @@ FORMAT = 1
 
 _files: dict[tuple[int, str], str] = {}
 _unwritable: set[str] = set()
+_foretold: set[str | None] = set()
 _behind: set["Tally"] = set()
 
 
@@ -72,6 +73,17 @@ def write(event: str, **fields: object) -> None:
         _append(path, event, fields)
 
 
+def expect_failure() -> None:
+    """The user has been told that the disk is full."""
+    _foretold.add(_folder())
+
+
+def rank(known: int | None = None) -> int | None:
+    """The launcher's variable serves before the ranks have met."""
+    variable = os.environ.get("RANK", "")
+    return int(variable) if known is None and variable.isdecimal() else known
+
+
 @atexit.register
 def settle() -> None:
     for tally in list(_behind):
@@ -100,14 +112,13 @@ def _write_start() -> None:
 
 
 def _append(path: str, event: str, fields: dict[str, object]) -> None:
-    rank = os.environ.get("RANK", "")
     stamp = {
         "format": FORMAT,
         "event": event,
         "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
         "host": platform.node(),
         "pid": os.getpid(),
-        "rank": int(rank) if rank.isdecimal() else None,
+        "rank": rank(),
     }
     line = (json.dumps(stamp | fields, default=str) + "\n").encode()
     folder = os.path.dirname(path)
@@ -119,4 +130,6 @@ def _append(path: str, event: str, fields: dict[str, object]) -> None:
                 raise OSError("the disk is full")
     except (OSError, ValueError) as error:
         _unwritable.add(folder)
-        log.notice(f"cannot write the record in {folder} ({error}); the guards stay on, without a record")
+        if folder not in _foretold:
+            lost = "a record" + " or evidence" * bool(settings.active and settings.active.evidence)
+            log.notice(f"cannot write the record in {folder} ({error}); the guards stay on, without {lost}")

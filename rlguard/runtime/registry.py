@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 
 from rlguard import supported
-from rlguard.runtime import checks, copies, patching, releases, runs
+from rlguard.runtime import checks, copies, dashboard, evidence, own_rules, patching, plugins, releases, runs
 from rlguard.runtime.binding import Binding, Unit
 from rlguard.runtime.guard import Guard
 from rlguard.runtime.host import Host
@@ -58,7 +58,8 @@ def reset() -> None:
     for binding in _every_loaded_binding():
         binding.restart_counts()
         binding.unit.failure = ""
-    checks.reset()
+    for part in (checks, own_rules, plugins, dashboard, evidence):
+        part.reset()
     runs.clear()
 
 
@@ -143,6 +144,7 @@ def _every_loaded_binding() -> list[Binding]:
 def _restart_counts() -> None:
     for binding in _every_loaded_binding():
         binding.restart_counts()
+    own_rules.restart_counts()
 
 
 # A class that is pickled by value, as Ray does with those of a script, takes its wrappers along.

@@ -4,7 +4,6 @@ first backward pass.
 It does not end by an exception, as a `finally` block might save a model. It waits to be killed.
 """
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -50,7 +49,12 @@ def see(event: Event) -> None:
     if isinstance(event, Tokens) or (isinstance(event, Setup) and event.model is not None):
         _seen.add("trainer")
     if isinstance(event, Setup) and event.rows and "plan" not in _seen:
-        _note("plan", rows=dataclasses.asdict(event.rows), steps=event.steps, batch_size=event.batch_size)
+        _note(
+            "plan",
+            rows=vars(event.rows) | {"lost": dict(event.rows.lost)},
+            steps=event.steps,
+            batch_size=event.batch_size,
+        )
     if isinstance(event, Tokens) and event.ids and event.tokenizer is not None and "example" not in _seen:
         _note("example", pieces=_pieces(event), on_tokens=event.loss_mask is not None)
 

@@ -1,4 +1,4 @@
-"""The mode, the per-rule actions and the log folder, from arguments and variables.
+"""The settings, from arguments and variables.
 
 Loaded at interpreter start, so what only a rare path needs is imported there.
 """
@@ -8,35 +8,59 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping
+    from collections.abc import Callable, Collection, Mapping
+    from fractions import Fraction
     from typing import Any
 
-MODE, RULES, LOG_DIR = VARIABLES = ("RLGUARD", "RLGUARD_RULES", "RLGUARD_LOG_DIR")
+MODE, RULES, LOG_DIR = "RLGUARD", "RLGUARD_RULES", "RLGUARD_LOG_DIR"
+MAX_LOSS, EVIDENCE, PLUGINS = "RLGUARD_MAX_LOSS", "RLGUARD_EVIDENCE", "RLGUARD_PLUGINS"
+VARIABLES = (MODE, RULES, LOG_DIR, MAX_LOSS, EVIDENCE, PLUGINS)
 REHEARSAL = "_RLGUARD_REHEARSAL"
 """Private. `rlguard check -- COMMAND` sets it to the folder from which it reads what the command's processes saw."""
 REHEARSAL_FOLDER = os.environ.get(REHEARSAL)
 MODES = ("fix", "warn", "strict")
 ACTIONS = ("off", "warn", "fix", "raise")
 _SYNONYMS = {"1": "fix", "true": "fix", "on": "fix", "0": "off", "false": "off"}
+_SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
+_COMMA = "%2C"
+"""Stands for one in a plug-in's path, as in the folders that Hydra makes."""
 
 _complaints: set[str] = set()
 
 
 class Settings:
-    __slots__ = ("log_dir", "mode", "rules")
+    __slots__ = ("evidence", "log_dir", "max_loss", "mode", "plugins", "rules")
 
-    def __init__(self, mode: str, rules: dict[str, str], log_dir: str | None) -> None:
+    def __init__(
+        self,
+        mode: str,
+        rules: dict[str, str],
+        log_dir: str | None,
+        max_loss: str | None = None,
+        evidence: bool = False,
+        plugins: tuple[str, ...] = (),
+    ) -> None:
         self.mode = mode
         self.rules = rules
         self.log_dir = log_dir
+        self.max_loss = max_loss
+        self.evidence = evidence
+        self.plugins = plugins
 
     def is_on(self, rule: str) -> bool:
         return self.rules.get(rule) != "off"
 
     def variables(self) -> dict[str, str]:
         """The variables that give another process these settings."""
-        rules = ",".join(f"{name}={action}" for name, action in sorted(self.rules.items()))
-        values = {MODE: self.mode, RULES: rules, LOG_DIR: self.log_dir, REHEARSAL: REHEARSAL_FOLDER}
+        values = {
+            MODE: self.mode,
+            RULES: ",".join(f"{name}={action}" for name, action in sorted(self.rules.items())),
+            LOG_DIR: self.log_dir,
+            MAX_LOSS: self.max_loss,
+            EVIDENCE: "1" * self.evidence,
+            PLUGINS: ",".join(each.replace(",", _COMMA) for each in self.plugins),
+            REHEARSAL: REHEARSAL_FOLDER,
+        }
         return {name: value for name, value in values.items() if value}
 
 
@@ -48,36 +72,54 @@ def switched_off(variables: "Mapping[str, str]") -> bool:
     return _mode_word(variables.get(MODE, "")) == "off"
 
 
-def parse_arguments(mode: object, rules: object, log_dir: "str | os.PathLike[str] | None") -> "dict[str, Any]":
+def parse_arguments(**given: "Any") -> "dict[str, Any]":
     """The arguments that were given, checked. Raises ValueError for a bad one."""
-    parsed: dict[str, Any] = {}
-    if mode is not None:
-        parsed["mode"] = _parse_mode(mode)
-    if rules is not None:
-        parsed["rules"] = _parse_rules(rules)
-    if log_dir is not None:
-        parsed["log_dir"] = os.fspath(log_dir)
-    return parsed
+    return {name: _PARSERS[name](value) for name, value in given.items() if value is not None}
 
 
-def resolve(
-    variables: "Mapping[str, str]",
-    mode: str | None = None,
-    rules: dict[str, str] | None = None,
-    log_dir: str | None = None,
-) -> Settings:
+def resolve(variables: "Mapping[str, str]", **arguments: "Any") -> Settings:
     """Parsed arguments over variables over defaults. A bad variable costs one line and means warn mode."""
-    ambient_mode, ambient_rules = "fix", {}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    ambient: dict[str, Any] = {"mode": "fix", "rules": {}, "log_dir": None, "plugins": ()}
+    for variable, name in zip(VARIABLES, _PARSERS, strict=True):
+        try:
+            if variables.get(variable, "").strip():
+                ambient[name] = _PARSERS[name](variables[variable])
+        except ValueError as error:
+            ambient["mode"] = "warn"
+            _say(f"rlguard: ignoring {variable}: {error} Running in {given.get('mode', 'warn')} mode.")
+    chosen = Settings(**ambient | given)
+    chosen.rules = ambient["rules"] | given.get("rules", {})
+    chosen.plugins = tuple(dict.fromkeys([*ambient["plugins"], *given.get("plugins", ())]))
+    folder = REHEARSAL_FOLDER or chosen.log_dir
+    chosen.log_dir = _absolute(folder) if folder else None
+    return chosen
+
+
+def share(text: str) -> "Fraction":
+    """A bare 0.05 could mean 5% or 0.05%, so the sign is required."""
+    from fractions import Fraction
+
     try:
-        ambient_mode = _parse_mode(variables.get(MODE, "").strip() or "fix")
-    except ValueError as error:
-        _complain(MODE, error, mode or (ambient_mode := "warn"))
-    try:
-        ambient_rules = _parse_rules(variables.get(RULES, ""))
-    except ValueError as error:
-        _complain(RULES, error, mode or (ambient_mode := "warn"))
-    folder = REHEARSAL_FOLDER or (variables.get(LOG_DIR) if log_dir is None else log_dir)
-    return Settings(mode or ambient_mode, ambient_rules | (rules or {}), _absolute(folder) if folder else None)
+        part = Fraction(text.strip().removesuffix("%").strip()) / 100
+        if 0 <= part <= 1 and (text.strip().endswith("%") or not part):
+            return part
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise ValueError(f"{text!r} is not a percentage such as 5%.")
+
+
+def rule_name(given: object) -> str:
+    """A name with a prefix is taken on trust, as its plug-in may be loaded only in the workers."""
+    if "/" in str(given):
+        return str(given).strip().lower()
+    from rlguard.rules import catalogue
+
+    return choose("rule", given, catalogue.RULES)
+
+
+def is_path(plugin: str) -> bool:
+    return plugin.lower().endswith(".py") or os.sep in plugin
 
 
 def choose(kind: str, given: object, choices: "Collection[str]") -> str:
@@ -108,14 +150,40 @@ def _parse_rules(given: object) -> dict[str, str]:
         pairs = list(given.items())
     else:
         raise ValueError(f"rules must be a dict or a string such as 'tied-group=fix', not a {type(given).__name__}")
-    if not pairs:
-        return {}
-    from rlguard.rules import catalogue
+    return {rule_name(name): choose(f"action for {name!r}:", action, ACTIONS) for name, action in pairs}
 
-    return {
-        choose("rule", name, catalogue.RULES): choose(f"action for {name!r}:", action, ACTIONS)
-        for name, action in pairs
-    }
+
+def _parse_max_loss(given: object) -> str:
+    share(str(given))
+    return str(given).strip()
+
+
+def _parse_evidence(given: object) -> bool:
+    return _SWITCH[choose("value for evidence", given, _SWITCH)]
+
+
+def _parse_plugins(given: "Any") -> tuple[str, ...]:
+    """Paths become absolute, as Hydra and Ray change the working directory."""
+    if isinstance(given, str):
+        given = [each.replace(_COMMA, ",") for each in given.split(",")]
+    try:
+        names = [os.fspath(each).strip() for each in ([given] if isinstance(given, os.PathLike) else given)]
+        return tuple(os.path.abspath(os.path.expanduser(each)) if is_path(each) else each for each in names if each)
+    except TypeError:
+        raise ValueError("plugins must be module names or .py paths, in a list or separated by commas.") from None
+    except OSError:
+        raise ValueError("the working directory is gone, and a plug-in's path is relative to it.") from None
+
+
+_PARSERS: "dict[str, Callable[[Any], object]]" = {
+    "mode": _parse_mode,
+    "rules": _parse_rules,
+    "log_dir": os.fspath,
+    "max_loss": _parse_max_loss,
+    "evidence": _parse_evidence,
+    "plugins": _parse_plugins,
+}
+"""In the order of VARIABLES."""
 
 
 def _absolute(folder: str) -> str | None:
@@ -126,11 +194,10 @@ def _absolute(folder: str) -> str | None:
         return None
 
 
-def _complain(variable: str, error: ValueError, mode: str) -> None:
-    _say(f"rlguard: ignoring {variable}: {error} Running in {mode} mode.")
-
-
 def _say(line: str) -> None:
     if line not in _complaints:
         _complaints.add(line)
-        print(line, file=sys.stderr)
+        try:
+            sys.stderr.write(f"{line}\n")
+        except (OSError, AttributeError):  # a closed or full stderr must not end the interpreter
+            return

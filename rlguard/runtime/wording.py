@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlguard.events import Event
+from rlguard.events import Event, Setup, Step
 from rlguard.rules.base import Fault, numbered
 from rlguard.runtime import log
 
@@ -23,7 +23,7 @@ def describe(fault: Fault, place: str, event: Event | None, outcome: str) -> tup
         "fix": fault.fix,
         "more": f"rlguard explain {fault.rule.name}",
     }
-    body = [f"  {label + ':':<8}{text}" for label, text in lines.items()]
+    body = [f"  {label + ':':<8}{text}" for label, text in lines.items() if text]
     return "\n".join(log.printable(line) for line in [f"rlguard[{fault.rule.name}]: {fault.what}", *body]), details
 
 
@@ -38,6 +38,6 @@ def _locate(fault: Fault, event: Event, details: dict[str, Any]) -> list[str]:
     return [
         "" if event.step is None else f"step {event.step}",
         numbered("rank", ranks),
-        numbered("batch row", fault.rows),
+        numbered("row" if isinstance(event, (Setup, Step)) else "batch row", fault.rows),
         numbered("dataset row", sources) + numbering,
     ]

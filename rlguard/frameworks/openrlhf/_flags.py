@@ -5,6 +5,7 @@ import importlib.util
 from typing import Any
 
 _FLAT_NAMES = {
+    "actor.adam.lr": "actor_learning_rate",
     "algo.advantage.estimator": "advantage_estimator",
     "algo.dynamic_filtering_enable": "dynamic_filtering",
     "algo.dynamic_filtering_range": "dynamic_filtering_reward_range",

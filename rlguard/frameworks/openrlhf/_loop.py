@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rlguard.frameworks import _callers
+from rlguard.frameworks import _callers, _sources
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.runtime.call import Call
 from rlguard.runtime.targets import Target
@@ -66,3 +66,20 @@ def source_rows(call: Call, prompts: Sequence[str]) -> list[int | None] | None:
         if isinstance(prompt, str) and prompt in wanted:
             rows[prompt].append(row)
     return [rows[prompt][0] if len(rows[prompt]) == 1 else None for prompt in prompts]
+
+
+def prompt_ids(part: Any) -> list[list[int]]:
+    """What comes before each row's first action. The action mask ends where the sequence does."""
+    before_mask, prompts = part.sequences.shape[-1] - part.action_mask.shape[-1], []
+    for ids, attention, actions in zip(part.sequences, part.attention_mask, part.action_mask, strict=True):
+        end = before_mask + next(iter(actions.nonzero().flatten().tolist()), len(actions))
+        prompts.append(ids[:end][attention[:end].bool()].tolist())
+    return prompts
+
+
+def sample(call: Call, row: int) -> dict[str, Any]:
+    """At MAKE_BATCH, for the evidence."""
+    part, at = [(part, at) for part in call["rollout_samples"] for at in range(len(part.sequences))][row]
+    response = part.sequences[at, -part.action_mask.shape[-1] :][part.action_mask[at].bool()]
+    (source,) = source_rows(call, part.prompts[at : at + 1]) or [None]
+    return _sources.rollout(call.instance.tokenizer, prompt_ids(part)[at], response, step=step(call), source_row=source)

@@ -6,15 +6,19 @@ from rlguard.events import Teaching
 from rlguard.frameworks._first_batches import is_ids, unpadded
 from rlguard.runtime.targets import Target
 
-FIT = (
-    "openrlhf.trainer.rm_trainer:RewardModelTrainer.fit",
-    "openrlhf.trainer.dpo_trainer:DPOTrainer.fit",
-    "openrlhf.trainer.sft_trainer:SFTTrainer.fit",
-    Target("openrlhf.trainer.kto_trainer:KTOTrainer.fit", None),
-    Target("openrlhf.trainer.kd_trainer:KDTrainer.fit", None),
-    Target("openrlhf.trainer.prm_trainer:ProcessRewardModelTrainer.fit", None),
-)
 _PAIRS = ("RewardModelTrainer", "DPOTrainer")
+
+
+def trainers(method: str) -> list[Target]:
+    lasting = ("rm_trainer:RewardModelTrainer", "dpo_trainer:DPOTrainer", "sft_trainer:SFTTrainer")
+    removed = ("kto_trainer:KTOTrainer", "kd_trainer:KDTrainer", "prm_trainer:ProcessRewardModelTrainer")
+    return [
+        *(Target(f"openrlhf.trainer.{each}.{method}") for each in lasting),
+        *(Target(f"openrlhf.trainer.{each}.{method}", None) for each in removed),
+    ]
+
+
+FIT = trainers("fit")
 
 
 def ids_in(trainer_class: str, batch: Any) -> list[Any]:

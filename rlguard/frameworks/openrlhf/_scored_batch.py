@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rlguard.events import Baseline
-from rlguard.frameworks import _advantages, _callers
+from rlguard.frameworks import _advantages, _callers, _sources
 from rlguard.frameworks.openrlhf import _loop
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.rules.repairs import Edits, set_attribute
@@ -51,6 +51,8 @@ class ScoredBatch:
             "groups": [row // samples for row in range(len(self._places))],
             "lengths": lambda: self._column(lambda part: part.action_mask.sum(dim=-1).tolist()),
             "ids": lambda: self._column(_response_ids),
+            "prompt_ids": lambda: self._column(_loop.prompt_ids),
+            "tokenizer": getattr(call.instance, "tokenizer", None),
             "stop_reasons": self._stop_reasons,
             "kl_in_reward": self._kl_terms is not None,
             "kl_terms": self._kl_terms,
@@ -177,8 +179,7 @@ def _truncated(part: Any) -> Any:
 
 
 def _response_ids(part: Any) -> list[list[int]]:
-    ids = part.sequences[:, -part.action_mask.shape[-1] :]
-    return [row[mask].tolist() for row, mask in zip(ids, part.action_mask.bool(), strict=True)]
+    return _sources.unpadded(part.sequences[:, -part.action_mask.shape[-1] :], part.action_mask)
 
 
 def _selected(part: Any, rows: list[int], numbers: list[int]) -> Any:

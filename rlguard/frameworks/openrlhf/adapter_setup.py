@@ -51,6 +51,7 @@ def prompt_loader(call: Call) -> Steps:
     yield Emit(
         Setup(
             tokenizer=getattr(dataset, "tokenizer", None),
+            optimizer={"lr": value(args, "actor.adam.lr")},
             dataset_size=len(dataset),
             rows=call.row_count(dataset, len(dataset)),
             samples_per_row=layout.samples,

@@ -4,7 +4,7 @@ from collections.abc import Sized
 from typing import Any
 
 from rlguard.events import Setup, Tokens
-from rlguard.frameworks import _callers, _embeddings, _vocabulary
+from rlguard.frameworks import _callers, _embeddings, _models, _vocabulary
 from rlguard.frameworks._embeddings import LateIds
 from rlguard.frameworks._first_batches import FirstBatches
 from rlguard.frameworks.openrlhf import _offline
@@ -29,6 +29,11 @@ def fit(call: Call) -> Steps:
     size, steps = len(dataset) if isinstance(dataset, Sized) else None, call["num_update_steps_per_epoch"]
     yield Emit(
         Setup(
+            model=trainer.model,
+            reference_model=getattr(trainer, "ref_model", None),
+            tokenizer=_tokenizer(trainer),
+            optimizer=lambda: _models.settings_of(trainer.optimizer),
+            micro_batch_size=value(call["args"], "train.micro_batch_size"),
             dataset_size=size,
             rows=call.row_count(dataset, size),
             batch_size=value(call["args"], "train.batch_size"),

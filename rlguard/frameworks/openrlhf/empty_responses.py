@@ -10,7 +10,14 @@ RULES = [empty_response.RULE]
 _SOURCE = "the agent or the inference engine"
 
 
-@guard(_loop.MAKE_BATCH, rules=RULES, reads=["rollout_samples"], run_of=instance, users_code=_loop.own_maker)
+@guard(
+    _loop.MAKE_BATCH,
+    rules=RULES,
+    reads=["rollout_samples"],
+    run_of=instance,
+    users_code=_loop.own_maker,
+    source=_loop.sample,
+)
 def before_experience(call: Call) -> Steps:
     masks = [mask for sample in call["rollout_samples"] for mask in sample.action_mask]
     rows = [row for row, mask in enumerate(masks) if not mask.any()]

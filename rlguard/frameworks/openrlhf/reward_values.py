@@ -26,12 +26,14 @@ _FUNCTION = "the reward function or server"
 )
 def group(call: Call) -> Steps:
     """After any executor of the user's, and outside OpenRLHF's `except`, so an error here reaches the trainer."""
-    call.notes.update(failures=[], answers=[])
+    call.notes.update(failures=[], failed=[], answers=[])
     yield RUN
     unscored = any(response.get("reward") is None for response in call.result)
     if failures := call.notes["failures"]:
         effect = "the trainer cannot go on without their reward" if unscored else "your executor chose their reward"
-        yield failed_rollout.found(failures, len(call.result), effect, fatal=unscored, where="one prompt's rewards")
+        fault = failed_rollout.found(failures, len(call.result), effect, fatal=unscored, where="one prompt's rewards")
+        fault.samples = call.notes["failed"]
+        yield fault
     if unscored:
         yield _first(malformed_reward.check_envelope(answer, "rewards", _FUNCTION) for answer in call.notes["answers"])
 
@@ -47,6 +49,9 @@ def fetch(call: Call) -> Steps:
         script = os.path.basename(call.instance.reward_endpoints[0])
         threads = {"_fetch_rewards_via_func": f"reward_func of {script}"}
         call.outer.notes["failures"].append(_failures.describe(call.error, threads))
+        if call.wants_evidence:
+            pairs = zip(call["prompts_list"], call["queries_list"], strict=True)
+            call.outer.notes["failed"] += [{"prompt": each, "text": query.removeprefix(each)} for each, query in pairs]
     elif call.outer:
         call.outer.notes["answers"].extend(call.result)
 
@@ -65,6 +70,7 @@ def unreadable(call: Call) -> Steps:
     reads=["rollout_samples"],
     run_of=instance,
     users_code=_loop.own_maker,
+    source=_loop.sample,
 )
 def one_for_each(call: Call) -> Steps:
     maker, samples = call.instance, call["rollout_samples"]

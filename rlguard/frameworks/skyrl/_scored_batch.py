@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlguard.events import Baseline
-from rlguard.frameworks import _advantages, _callers
+from rlguard.frameworks import _advantages, _callers, _sources
 from rlguard.frameworks.skyrl import _prompts
 from rlguard.frameworks.skyrl._layout import PACKAGES, REWARD_SOURCE
 from rlguard.rules.repairs import Edits, set_item
@@ -57,6 +57,8 @@ class ScoredBatch:
             "groups": groups,
             "lengths": lambda: self._scored(data["response_mask"].sum(dim=-1).long().tolist()),
             "ids": self._ids,
+            "prompt_ids": self._prompt_ids,
+            "tokenizer": trainer.tokenizer,
             "stop_reasons": self._scored(stop_reasons) if len(stop_reasons or ()) == self._size else None,
             "kl_in_reward": bool(trainer.cfg.trainer.algorithm.use_kl_in_reward),
             "kl_terms": kl_terms,
@@ -109,6 +111,10 @@ class ScoredBatch:
         mask = self._data["response_mask"].bool()
         responses = self._data["sequences"][:, -mask.shape[1] :]
         return [responses[row][mask[row]].tolist() for row in self._rows]
+
+    def _prompt_ids(self) -> list[list[int]]:
+        tokens = self._scored(_sources.unpadded(self._data["sequences"], self._data["attention_mask"]))
+        return [ids[: len(ids) - len(response)] for ids, response in zip(tokens, self._ids(), strict=True)]
 
     def _names(self) -> dict[str, str]:
         algorithm = self._call.instance.cfg.trainer.algorithm

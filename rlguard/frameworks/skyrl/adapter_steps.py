@@ -1,5 +1,6 @@
 """The Steps of SkyRL's RL trainers, in the trainer's process. Every backend reports its norm there."""
 
+import functools
 import math
 from typing import Any
 
@@ -48,10 +49,23 @@ def mini_batches(call: Call) -> Steps:
     if role == "policy" and metrics.get(_GAP) and "has the gap" not in call.outer.notes:
         yield _gap_event(trainer, {"absolute_gap": float(metrics[_GAP][0])})
     skips = trainer.cfg.trainer.strategy.startswith("fsdp") or None
-    for norm in map(float, metrics.get("grad_norm", ())):
-        yield Emit(
-            Step(step=trainer.global_step, role=role, gradient_norm=norm, skipped=skips and not math.isfinite(norm))
+    taken = call.memory(trainer)
+    for at, norm in enumerate(map(float, metrics.get("grad_norm", ()))):
+        taken[role] = taken.get(role, 0) + 1
+        step = Step(
+            step=trainer.global_step,
+            role=role,
+            number=taken[role],
+            gradient_norm=norm,
+            learning_rate=functools.partial(_of_step, metrics, f"{role}_lr", at),
+            skipped=skips and not math.isfinite(norm),
         )
+        yield Emit(step)
+
+
+def _of_step(metrics: Any, name: str, at: int) -> float | None:
+    values = metrics.get(name, ())
+    return float(values[at]) if len(values) == len(metrics["grad_norm"]) else None
 
 
 def _gap_event(trainer: Any, gap: dict[str, Any]) -> Emit:

@@ -3,7 +3,7 @@
 from collections.abc import Sized
 from typing import Any
 
-from rlguard.events import Setup, Tokens
+from rlguard.events import Setup, Tokens, TrainingSet
 from rlguard.frameworks import _first_batches, _vocabulary
 from rlguard.frameworks._first_batches import MOST_ROWS, FirstBatches
 from rlguard.frameworks.skyrl import _prompts
@@ -37,12 +37,20 @@ def first_batches(call: Call) -> Steps:
     )
 
 
+@guard(*both("trainer:RayPPOTrainer.__init__"), emits=[TrainingSet], reads=["train_dataset"], run_of=instance)
+def training_set(call: Call) -> Steps:
+    """Before the models are built."""
+    if isinstance(dataset := call["train_dataset"], Sized):
+        yield Emit(TrainingSet(rows=call.row_count(dataset, len(dataset))))
+
+
 def _setup(call: Call, trainer: Any) -> Setup:
     settings, samples = trainer.cfg.trainer, trainer.cfg.generator.n_samples_per_prompt
     size = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
     updates = settings.train_batch_size // settings.policy_mini_batch_size * settings.update_epochs_per_batch
     return Setup(
         tokenizer=trainer.tokenizer,
+        optimizer=lambda: {name: getattr(settings.policy.optimizer_config, name) for name in ("lr", "weight_decay")},
         dataset_size=size,
         rows=call.row_count(trainer.train_dataset, size),
         steps=(trainer.total_training_steps or 0) * updates or None,

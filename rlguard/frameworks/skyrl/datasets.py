@@ -3,7 +3,7 @@
 from collections.abc import Sized
 from typing import Any
 
-from rlguard.frameworks import _callers, _filters, _tables
+from rlguard.frameworks import _callers, _filters, _sources, _tables
 from rlguard.frameworks.skyrl._layout import PACKAGES, both
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row, zero_steps
 from rlguard.rules.base import Fault
@@ -23,12 +23,14 @@ def length_filter(call: Call) -> Steps:
     with _filters.watching(call.target.package) as filters:
         yield ATTEMPT
     if call.error is not None:
-        yield from (_unreadable(call.instance.prompt_key, each.before) for each in filters if each.after is None)
+        for table in (each.before for each in filters if each.after is None):
+            yield _sources.shown(_unreadable(call.instance.prompt_key, table), _sources.table(table))
         return
     reason = dropped_rows.too_long("the prompt", _LENGTH, call.instance.max_prompt_length)
     for filtered in filters:
         # Whether an empty set is fatal shows when the trainer gets it.
-        yield empty_dataset.check_filter({reason: filtered.dropped}, len(filtered.before), fatal=False)
+        fault = empty_dataset.check_filter({reason: filtered.dropped}, len(filtered.before), fatal=False)
+        yield _sources.shown(fault, _sources.table(filtered.before))
 
 
 @guard(

@@ -1,6 +1,8 @@
 """Crashes in the generator that come from an empty batch, an empty response or a reward that is no number."""
 
-from rlguard.frameworks import _padding
+from typing import Any
+
+from rlguard.frameworks import _padding, _sources
 from rlguard.frameworks.skyrl import _rewards
 from rlguard.frameworks.skyrl._layout import AGENT_LOOP, ENGINE, REWARD_SOURCE, both
 from rlguard.rules import empty_batch, empty_response, malformed_reward
@@ -8,11 +10,17 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
 
+def _episode(call: Call, _: int) -> dict[str, Any]:
+    last_turn = call.crash_locals().get("output_ids")
+    return _sources.rollout(call.instance.tokenizer, None, last_turn) | {"prompt": call["prompt"]}
+
+
 @guard(
     *AGENT_LOOP,
     rules=[empty_response.RULE, malformed_reward.RULE],
     local_names=["output_ids", "per_step_rewards"],
     run_of=instance,
+    source=_episode,
 )
 def agent_loop(call: Call) -> Steps:
     yield ATTEMPT

@@ -15,6 +15,7 @@ _TRAIN = "training set"
     reads=["prompt", "max_input_length", "trajectory_id"],
     local_names=["initial_prompt_length"],
     run_of=instance,
+    source=lambda call, _: {"source_row": _find(call)[0], "prompt": call["prompt"]},
 )
 def agent_loop(call: Call) -> Steps:
     yield ATTEMPT

@@ -1,5 +1,8 @@
 """A generator's output as the trainer takes it: rewards that are no numbers, and responses with no tokens."""
 
+from typing import Any
+
+from rlguard.frameworks import _sources
 from rlguard.frameworks.skyrl import _rewards
 from rlguard.frameworks.skyrl._layout import ENGINE, REWARD_SOURCE, both
 from rlguard.rules import empty_response, malformed_reward
@@ -7,11 +10,18 @@ from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
 
+def _rollout(call: Call, row: int) -> dict[str, Any]:
+    trainer, output = call.instance, call["generator_output"]
+    prompt, response = output["prompt_token_ids"][row], output["response_ids"][row]
+    return _sources.rollout(trainer.tokenizer, prompt, response, step=trainer.global_step)
+
+
 @guard(
     *both("trainer:RayPPOTrainer.postprocess_generator_output"),
     rules=[malformed_reward.RULE, empty_response.RULE],
     reads=["generator_output"],
     run_of=instance,
+    source=_rollout,
 )
 def postprocess(call: Call) -> Steps:
     output = call["generator_output"]

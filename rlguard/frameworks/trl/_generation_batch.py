@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from rlguard.events import Baseline, Hidden
-from rlguard.frameworks import _advantages
+from rlguard.frameworks import _advantages, _sources
 from rlguard.frameworks.trl import _hidden, _origin, _scores
 from rlguard.rules.repairs import Edits, set_item
 
@@ -66,7 +66,9 @@ class GenerationBatch:
             "groups": tuple([row // group for row in range(size)]),
             "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
             "lengths": self._lengths,
-            "ids": lambda: self._among_all_rows(self.variable("completion_ids_list")),
+            "ids": self._ids,
+            "prompt_ids": self._prompt_ids,
+            "tokenizer": trainer.processing_class,
             "stop_reasons": self._stop_reasons,
             "source_rows": self._source_rows,
             "names": self._names,
@@ -162,6 +164,13 @@ class GenerationBatch:
             return list(gathered.tolist())
         local = self._among_all_rows([len(ids) for ids in self.variable("completion_ids_list") or ()])
         return local or [None] * len(self.by_function)
+
+    def _ids(self) -> list[Any] | None:
+        return self._among_all_rows(self.variable("completion_ids_list"))
+
+    def _prompt_ids(self) -> list[Any] | None:
+        ids, mask = self.variable("prompt_ids"), self.variable("prompt_mask")
+        return self._among_all_rows(_sources.unpadded(ids, mask)) if hasattr(mask, "bool") else None
 
     def _stop_reasons(self) -> list[str] | None:
         """TRL shares only how many were cut off, so they are known if all were."""

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlguard.frameworks import _callers, _filters, _tables
+from rlguard.frameworks import _callers, _filters, _sources, _tables
 from rlguard.frameworks._filters import Filtered
 from rlguard.frameworks.trl import _origin
-from rlguard.rules.base import EVAL_SET
+from rlguard.rules.base import EVAL_SET, Fault
 from rlguard.runtime.call import Call
 
 TRAIN = "training set"
+_AS_HELD = ", numbered as the trainer holds it"
 
 
 def eval_label(key: str) -> str:
@@ -30,6 +31,12 @@ class Split:
     def where(self) -> str:
         return self.label + self.numbering
 
+    def shown(self, fault: Fault | None, trainer: Any, table: Any = None) -> Fault | None:
+        """Where the numbers are not the user's, the evidence comes from the `table` that was looked at."""
+        if fault and self.numbering == _AS_HELD:
+            fault.source = _sources.table(self.dataset if table is None else table, trainer.processing_class)
+        return fault
+
 
 def watching_filters(
     trainer: object, on_stream_drop: _filters.OnStreamDrop | None = None
@@ -46,7 +53,7 @@ def of(trainer: Any, filters: Sequence[Filtered]) -> list[Split]:
         filters and sizes != [len(split.dataset) for split in tables]
     ):
         for split in tables:
-            split.numbering = ", numbered as the trainer holds it"
+            split.numbering = _AS_HELD
     else:
         for split, filtered in zip(tables, filters, strict=False):
             split.source_rows = filtered.source_rows

@@ -26,7 +26,8 @@ def online_dpo(call: Call) -> Steps:
         rewards=rewards.tolist,
         groups=[row % (len(rewards) // 2) for row in range(len(rewards))],
         lengths=lambda: [len(each) for each in ids],
-        ids=lambda: ids,
+        ids=lambda: [[int(token) for token in each] for each in ids],
+        tokenizer=trainer.processing_class,
         baseline="group",
         # The rewards are this rank's. The margin of chosen over rejected is the mean of all ranks, and never negative.
         other_signal=margins[-1] != 0,
@@ -83,6 +84,8 @@ def async_grpo(call: Call) -> Steps:
         step=getattr(group, "model_version", 0),
         groups=[0] * by_function.shape[1],
         lengths=lambda: [len(ids) for ids in group.completions_ids],
+        ids=lambda: list(group.completions_ids),
+        tokenizer=getattr(loop, "tokenizer", None),
         users_code=lambda: _origin.users_code(loop, "_calculate_rewards", "_score_group", "compute_advantages"),
     )
     yield Emit(event, {Remedy.LEAVE_OUT: leave_out})

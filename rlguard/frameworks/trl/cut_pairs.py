@@ -34,10 +34,11 @@ def cut_pairs(call: Call) -> Steps:
         if _splits.own_transform(split.dataset):
             continue
         if name == "DPOTrainer" or "completion_ids" in split.dataset.column_names:
-            yield _cut_when_joined(trainer, split)
-            yield from _cut_apart(trainer, tokenizer, split)
+            faults = [_cut_when_joined(trainer, split), *_cut_apart(trainer, tokenizer, split)]
         else:
-            yield _cut_while_building(trainer, tokenizer, split)
+            faults = [_cut_while_building(trainer, tokenizer, split)]
+        for fault in faults:
+            yield split.shown(fault, trainer)
 
 
 @guard(*constructors("GRPO", "RLOO"), users_code=_splits.own_loader, **_SURVEY)

@@ -72,7 +72,7 @@ def _survey(call: Call, split: Split, packed: bool, keep_end: bool) -> Steps:
     assert fault
     fault.where, fault.routine = split.where, not has_answers
     all_cut = has_answers and split.label == TRAIN and len(long) == len(table) and not keep_end
-    yield fault
+    yield split.shown(fault, trainer)
     if all_cut and not _teaches_a_stop(trainer, table, collation):
         yield stop_token.all_cut(len(table), f"each is cut at max_length={limit}", fix, split.where)
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from rlguard.frameworks import _filters, _tables
+from rlguard.frameworks import _filters, _sources, _tables
 from rlguard.frameworks.trl import _origin, _splits
 from rlguard.frameworks.trl._splits import TRAIN
 from rlguard.frameworks.trl._targets import moved, stable
@@ -103,4 +103,9 @@ def _judge(
         return None
     size = len(filtered.before)
     where = label if size == len(source) else f"{label}, numbered after unpairing"
-    return empty_dataset.check_filter({reason: filtered.dropped}, size, fatal=fatal, where=where)
+    fault = empty_dataset.check_filter({reason: filtered.dropped}, size, fatal=fatal, where=where)
+    return (
+        fault
+        if where == label
+        else _sources.shown(fault, _sources.table(filtered.before, getattr(call.instance, "processing_class", None)))
+    )

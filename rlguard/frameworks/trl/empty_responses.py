@@ -1,9 +1,15 @@
 """Completions with no tokens, from a `rollout_func` or an inference engine."""
 
+from typing import Any
+
 from rlguard.frameworks.trl._targets import stable
 from rlguard.rules import empty_response
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
+
+
+def _prompt(call: Call, row: int) -> dict[str, Any]:
+    return {"step": call.instance.state.global_step + 1, "prompt": call["prompts"][row], "text": ""}
 
 
 @guard(
@@ -12,6 +18,7 @@ from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
     local_names=["completion_ids"],
     only_if_it_raises=lambda *_: True,
     run_of=instance,
+    source=_prompt,
 )
 def generate(call: Call) -> Steps:
     yield ATTEMPT

@@ -93,7 +93,7 @@ def _check_table(call: Call, split: Split, truncation: Truncation) -> Steps:
         where=split.where,
         users_code=_users_code(call, table) if droppable else "",
     )
-    if (yield fault):
+    if (yield split.shown(fault, trainer)):
         call.memory(trainer)["tables"] = table, trainer.train_dataset
         yield empty_dataset.after_dropping(fault, fatal=True)
 

@@ -43,13 +43,13 @@ def loss_tokens(call: Call) -> Steps:
         if not _tables.is_table(split.dataset) or _splits.own_transform(split.dataset):
             continue
         if not (before_packing and is_packed(args, split)):
-            yield _check_table(args, split, split.dataset, collation)
+            yield _check_table(trainer, split, split.dataset, collation)
         elif cuts_into_chunks(args):
             whole = dataclasses.replace(collation, window=slice(None), unpredicted=0)
-            yield _check_table(args, split, before_packing.pop(0), whole)
+            yield _check_table(trainer, split, before_packing.pop(0), whole)
         else:
             cut = dataclasses.replace(collation, window=slice(args.max_length))
-            yield _check_table(args, split, before_packing.pop(0), cut)
+            yield _check_table(trainer, split, before_packing.pop(0), cut)
 
 
 @loss_tokens.also(Target("trl.data_utils:pack_dataset", "0.19"), reads=["dataset"], inner=True)
@@ -68,7 +68,8 @@ def streamed_rows(call: Call) -> Steps:
             yield no_loss_tokens.in_batch(cause=collation.cause, fix=_FIX)
 
 
-def _check_table(args: Any, split: Split, table: Any, collation: Collation) -> Fault | None:
+def _check_table(trainer: Any, split: Split, table: Any, collation: Collation) -> Fault | None:
+    args = trainer.args
     ids = "labels" if "labels" in table.column_names else "input_ids"
     if ids not in table.column_names:
         return None
@@ -77,7 +78,7 @@ def _check_table(args: Any, split: Split, table: Any, collation: Collation) -> F
     prepared = not (args.dataset_kwargs or {}).get("skip_prepare_dataset")
     if rows and prepared and getattr(args, "shuffle_dataset", False) and not split.numbering:
         rows = _before_shuffling(rows, len(table), args.seed)
-    return no_loss_tokens.check(
+    fault = no_loss_tokens.check(
         split.source_rows(rows),
         len(table),
         cause=collation.cause,
@@ -85,6 +86,7 @@ def _check_table(args: Any, split: Split, table: Any, collation: Collation) -> F
         where=split.where,
         may_stop=split.label == TRAIN,
     )
+    return split.shown(fault, trainer, table)
 
 
 def _before_shuffling(rows: list[int], size: int, seed: int) -> list[int]:

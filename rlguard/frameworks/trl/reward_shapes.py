@@ -24,6 +24,14 @@ def _counts_them_itself(method: Any) -> bool:
     return any("exactly one reward per completion" in each for each in messages if isinstance(each, str))
 
 
+def _scored(call: Call, row: int) -> dict[str, Any]:
+    return {
+        "step": call.instance.state.global_step + 1,
+        "prompt": call["prompts"][row],
+        "text": call["completions"][row],
+    }
+
+
 @guard(
     *group_trainers("_calculate_rewards"),
     *ONLINE_DPO_REWARDS,
@@ -33,6 +41,7 @@ def _counts_them_itself(method: Any) -> bool:
     local_names=["i", _OUTPUT],
     only_if_it_raises=lambda args, _: _counts_them_itself(type(args[0])._calculate_rewards),
     run_of=instance,
+    source=_scored,
 )
 def shape(call: Call) -> Steps:
     notes, expected = call.notes, len(call["prompts"])

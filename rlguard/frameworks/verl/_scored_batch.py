@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any
 
 from rlguard.events import Baseline
-from rlguard.frameworks import _advantages
-from rlguard.frameworks.verl import _queue, _trainer
+from rlguard.frameworks import _advantages, _sources
+from rlguard.frameworks.verl import _queue, _rollouts, _trainer
 from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.rules.repairs import Edits, set_item
 from rlguard.runtime.call import Call
@@ -54,6 +54,8 @@ class ScoredBatch:
             "groups": tuple(self._real(self._uids)),
             "lengths": lambda: self._real(self._response_tokens().sum(dim=-1).tolist()),
             "ids": self._ids,
+            "prompt_ids": self._prompt_ids,
+            "tokenizer": getattr(_trainer.of(self._call), "tokenizer", None),
             "kl_in_reward": kl_terms is not None,
             "kl_terms": kl_terms and self._real(kl_terms),
             "baseline": self.baseline,
@@ -187,8 +189,13 @@ class ScoredBatch:
     def _ids(self) -> list[list[int]] | None:
         if "responses" not in self._data.batch:
             return self._queued("responses")
-        rows = zip(self._data.batch["responses"], self._response_tokens().bool(), strict=True)
-        return self._real([ids[tokens].tolist() for ids, tokens in rows])
+        return self._real(_sources.unpadded(self._data.batch["responses"], self._response_tokens()))
+
+    def _prompt_ids(self) -> list[list[int]] | None:
+        batch = self._data.batch
+        if "prompts" not in batch or "attention_mask" not in batch:
+            return self._queued("prompts")
+        return self._real(_sources.unpadded(batch["prompts"], batch["attention_mask"][:, : batch["prompts"].shape[-1]]))
 
     def _source_rows(self) -> list[int | None] | None:
         infos = self._data.non_tensor_batch.get("extra_info")
@@ -197,5 +204,4 @@ class ScoredBatch:
             infos = [by_uid.get(uid) for uid in self._uids]
         if infos is None:
             return None
-        numbers = [info.get("index") if isinstance(info, dict) else None for info in infos]
-        return self._real([number if type(number) is int else None for number in numbers])
+        return self._real([_rollouts.index_in(info) for info in infos])

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from rlguard.frameworks import _callers
+from rlguard.rules.base import Source
 from rlguard.runtime.targets import Target
 
 _READERS = ("__getitem__", "_build_messages", "_process_single_message", "_process_message_tokens")
@@ -35,3 +36,12 @@ def with_limit(dataset: Any, tokens: int) -> Any:
 def is_surveyed(dataset: Any) -> bool:
     """Whether its rows are made by verl's own code, which can be asked about any of them beforehand."""
     return _callers.derives_from(dataset, "verl") and not _callers.first_override(dataset, _READERS, "verl")
+
+
+def source(dataset: Any) -> Source:
+    def read(row: int) -> dict[str, Any]:
+        if hasattr(dataset, "messages"):
+            return {"source_row": row, "text": chat(dataset, row)}
+        return {"source_row": row, "prompt": dataset.prompts[row], "text": dataset.responses[row]}
+
+    return read

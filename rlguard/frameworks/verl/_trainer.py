@@ -6,7 +6,12 @@ from typing import Any
 
 from rlguard.frameworks import _callers
 from rlguard.runtime.call import Call
+from rlguard.runtime.targets import Target
 
+LOADERS = (
+    Target("verl.trainer.ppo.ray_trainer:RayPPOTrainer._create_dataloader"),
+    Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._init_dataloader", "0.9"),
+)
 _AFTER_ADVANTAGES = ("_step_once", "_compute_advantage", "_fit_compute_advantage", "_update_actor")
 
 
@@ -21,6 +26,10 @@ def setting(config: Any, path: str) -> Any:
     for name in path.split("."):
         config = getattr(config, name, None)
     return config
+
+
+def optimizer(config: Any) -> dict[str, Any]:
+    return {name: setting(config, name) for name in ("lr", "weight_decay")}
 
 
 def config_above(call: Call) -> Any:

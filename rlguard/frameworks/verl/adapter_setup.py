@@ -1,8 +1,10 @@
 """The Setup of verl's RL trainers: the batch arithmetic of a config that verl's own validation has accepted."""
 
+from collections.abc import Sized
 from typing import Any
 
-from rlguard.events import Setup
+from rlguard.events import Setup, TrainingSet
+from rlguard.frameworks import _callers
 from rlguard.frameworks.verl import _layout, _trainer
 from rlguard.frameworks.verl._layout import Layout
 from rlguard.rules import batch_stride
@@ -30,6 +32,15 @@ def validated(call: Call) -> Steps:
 def validated_by_trainer(call: Call) -> Steps:
     yield RUN
     yield from _describe(call.instance.config, call.instance.use_reference_policy, call.instance.use_critic)
+
+
+@guard(*_trainer.LOADERS, emits=[TrainingSet], run_of=instance)
+def training_set(call: Call) -> Steps:
+    """Before any worker has loaded a model."""
+    yield RUN
+    dataset = getattr(call.instance, "train_dataset", None)
+    if isinstance(dataset, Sized) and _callers.has_last_word(call) and not call.instance.config.trainer.get("val_only"):
+        yield Emit(TrainingSet(rows=call.row_count(dataset, len(dataset))))
 
 
 def _describe(config: Any, reference: bool, critic: bool) -> Steps:

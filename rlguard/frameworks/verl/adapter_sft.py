@@ -32,6 +32,8 @@ def training_begins(call: Call) -> Steps:
     harm = "an assertion fails in the first step"
     yield Emit(
         Setup(
+            tokenizer=getattr(loader.dataset, "tokenizer", None),
+            optimizer=lambda: _trainer.optimizer(_trainer.setting(config, "optim")),
             dataset_size=len(loader.dataset),
             rows=call.row_count(loader.dataset, len(loader.dataset)),
             batch_size=loader.batch_size * ranks,

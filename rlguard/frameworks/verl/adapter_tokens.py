@@ -28,6 +28,8 @@ def training_begins(call: Call) -> Steps:
     yield Emit(
         Setup(
             tokenizer=getattr(trainer, "tokenizer", None),
+            optimizer=lambda: _trainer.optimizer(_trainer.setting(trainer, f"{_ACTOR}.optim")),
+            micro_batch_size=_trainer.setting(trainer, f"{_ACTOR}.ppo_micro_batch_size_per_gpu"),
             dataset_size=len(dataset),
             rows=call.row_count(dataset, len(dataset)),
             samples_per_row=config.actor_rollout_ref.rollout.n,

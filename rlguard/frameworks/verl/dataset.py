@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlguard.frameworks import _callers, _filters, _tables
+from rlguard.frameworks import _callers, _filters, _sources, _tables
 from rlguard.frameworks.verl import _prompts, _trainer
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row
 from rlguard.rules.base import Fault, quoted
@@ -26,16 +26,20 @@ def length_filter(call: Call) -> Steps:
     for filtered in filters:
         table = filtered.before
         if filtered.after is None:  # up to 0.5.0, the filter raises on a broken row
-            yield _unreadable_prompts(dataset, table)
+            yield _sources.shown(_unreadable_prompts(dataset, table), _sources.table(table))
         elif filtered.dropped:
             lost = dropped_rows.by_reason(filtered.dropped, _reasons(dataset, table.select(filtered.dropped)))
-            yield empty_dataset.check_filter(lost, len(table), fatal=True)
+            yield _sources.shown(empty_dataset.check_filter(lost, len(table), fatal=True), _sources.table(table))
     if call.error is None:
         yield _text_prompts(call, filters)
 
 
 @guard(
-    "verl.utils.dataset.rl_dataset:RLHFDataset.__getitem__", rules=[malformed_row.RULE], reads=["item"], run_of=instance
+    "verl.utils.dataset.rl_dataset:RLHFDataset.__getitem__",
+    rules=[malformed_row.RULE],
+    reads=["item"],
+    run_of=instance,
+    source=lambda call, _: _sources.table(call.instance.dataframe)(int(call["item"])),
 )
 def read_row(call: Call) -> Steps:
     yield ATTEMPT
@@ -67,7 +71,8 @@ def _text_prompts(call: Call, filters: list[_filters.Filtered]) -> Fault | None:
         return None
     rows = _filters.source_rows(filters, list(range(len(table))), len(table))
     fix = "store each prompt as [{'role': 'user', 'content': text}]"
-    return malformed_row.found(key, rows, malformed_row.NOT_MESSAGES, len(table), fix) if rows else None
+    fault = malformed_row.found(key, rows, malformed_row.NOT_MESSAGES, len(table), fix) if rows else None
+    return _sources.shown(fault, _sources.renumbered(table, range(len(table)), rows))
 
 
 def _unreadable_prompts(dataset: Any, table: Any) -> Fault | None:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks import _sources
+from rlguard.frameworks.verl import _rollouts, _trainer
 from rlguard.frameworks.verl._names import ROLLOUT
 from rlguard.rules import empty_response
 from rlguard.runtime.call import Call
@@ -12,7 +13,13 @@ from rlguard.runtime.targets import Target
 RULES = [empty_response.RULE]
 
 
-@guard("verl.trainer.ppo.ray_trainer:compute_advantage", rules=RULES, reads=["data"], run_of=_trainer.of)
+@guard(
+    "verl.trainer.ppo.ray_trainer:compute_advantage",
+    rules=RULES,
+    reads=["data"],
+    run_of=_trainer.of,
+    source=_rollouts.in_data,
+)
 def before_advantages(call: Call) -> Steps:
     data = call["data"]
     rows = _empty_rows(data)
@@ -27,6 +34,7 @@ def before_advantages(call: Call) -> Steps:
     "verl.trainer.ppo.metric_utils:compute_timing_metrics",
     rules=RULES,
     reads=["batch"],
+    source=_rollouts.in_batch,
 )
 def in_metrics(call: Call) -> Steps:
     yield ATTEMPT
@@ -34,7 +42,13 @@ def in_metrics(call: Call) -> Steps:
         yield empty_response.check(rows, len(rows), fatal=True, source=ROLLOUT)
 
 
-@guard(Target("verl.experimental.agent_loop.agent_loop:AgentLoopOutput.as_dict", "0.8"), rules=RULES)
+def _unanswered(call: Call, _: int) -> dict[str, Any]:
+    return _sources.rollout(getattr(_trainer.of(call), "tokenizer", None), call.instance.prompt_ids, [])
+
+
+@guard(
+    Target("verl.experimental.agent_loop.agent_loop:AgentLoopOutput.as_dict", "0.8"), rules=RULES, source=_unanswered
+)
 def unpadded_output(call: Call) -> Steps:
     """The V1 trainer keeps responses unpadded, so the reward has no token to go on."""
     yield ATTEMPT
@@ -51,6 +65,7 @@ def unpadded_output(call: Call) -> Steps:
     Target("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._postprocess", "0.7.1"),
     rules=RULES,
     reads=["inputs"],
+    source=_rollouts.of_agent_loop,
 )
 def padded_outputs(call: Call) -> Steps:
     """An empty response has no log-probs, so its row cannot be stacked with the others."""

@@ -1,7 +1,7 @@
 """Reward managers that catch the reward function's error, and score the sample 0."""
 
 from rlguard.frameworks import _failures
-from rlguard.frameworks.verl import _trainer
+from rlguard.frameworks.verl import _rollouts, _trainer
 from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.rules import failed_rollout
 from rlguard.runtime.call import Call
@@ -14,7 +14,9 @@ _PRIME = "verl.workers.reward_manager.prime"
 _ZERO = "verl put a reward of 0 in its place"
 
 
-@guard(Target(f"{_LIMITED}.run_single", "0.7.1"), rules=RULES, run_of=instance)
+@guard(
+    Target(f"{_LIMITED}.run_single", "0.7.1"), rules=RULES, reads=["data"], run_of=instance, source=_rollouts.in_data
+)
 def rate_limited(call: Call) -> Steps:
     yield RUN
     manager, memory, cause = call.instance, call.memory(call.instance), call.notes.get("cause")

@@ -4,10 +4,11 @@ import os
 from typing import Any
 
 from rlguard.frameworks import _failures, _mailbox
-from rlguard.frameworks.verl import _queue, _trainer
+from rlguard.frameworks.verl import _queue, _rollouts, _trainer
 from rlguard.frameworks.verl._names import ROLLOUT
 from rlguard.rules import failed_rollout
 from rlguard.rules.base import Fault, numbered
+from rlguard.runtime import evidence
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 from rlguard.runtime.targets import Target
@@ -23,12 +24,11 @@ def in_worker(call: Call) -> Steps:
     if call.error is None or not _trainer.uses_queue(config):
         return
     cause = _failures.describe(call.error, dict.fromkeys(("run_single", "_compute_score"), _reward_function(config)))
-    info = call.keyword("extra_info")
-    row = info.get("index") if isinstance(info, dict) else None
     note = {
         "uid": str(call.keyword("uid")),
         "cause": _EMPTY if cause.startswith("IndexError") and cause.endswith(" in as_dict") else cause,
-        "row": row if type(row) is int else None,
+        "row": _rollouts.index_in(call.keyword("extra_info")),
+        "prompt": evidence.as_text(call.keyword("raw_prompt")) if call.wants_evidence else None,
     }
     _mailbox.post(f"failed/{'val' if call['trajectory']['validate'] else 'train'}", note)
 
@@ -123,6 +123,8 @@ class _Failures:
             fix=f"check {ROLLOUT} for aborted requests" if only_empty else failed_rollout.MEND,
             where=f"{step}; {rows} (by extra_info.index)" if rows else step,
         )
+        number = _argument(call, "global_steps")
+        fault.samples = [{"step": number, "source_row": note["row"], "prompt": note.get("prompt")} for note in notes]
         fault.routine = only_empty  # the worker has said so, under `empty-response`
         return fault
 

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from rlguard.frameworks import _callers, _long_rows, _tables
+from rlguard.frameworks import _callers, _long_rows, _sources, _tables
 from rlguard.frameworks.verl import _prompts, _trainer
 from rlguard.frameworks.verl._names import DIES_ON_IT
 from rlguard.rules import cut_text
@@ -52,15 +52,17 @@ def prompt_set(call: Call) -> Steps:
         limit = _limit(
             tokens, tokens == dataset.max_prompt_length, _own_effect(dataset) if cuts_itself else _loop_effect()
         )
-        rows = sorted(_tables.positions(table)[found.rows].tolist())
+        numbers = _tables.positions(table)[found.rows].tolist()
         fatal = dies and _trainer.reads_every_row(call)
-        yield cut_text.in_dataset("prompt", rows, len(table), limit, complete=found.complete, fatal=fatal)
+        fault = cut_text.in_dataset("prompt", sorted(numbers), len(table), limit, complete=found.complete, fatal=fatal)
+        yield _sources.shown(fault, _sources.renumbered(table, found.rows, numbers))
 
 
 @guard(
     Target("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9"),
     rules=RULES,
     reads=["prompt_ids"],
+    source=lambda call, _: _sources.rollout(call.instance.tokenizer, call["prompt_ids"], None),
 )
 def in_agent_loop(call: Call) -> Steps:
     """What a dataset or an agent loop of the user's makes of a row shows only here."""

@@ -1,6 +1,7 @@
 """Rewards that are not numbers, at each place where verl takes them from a reward function."""
 
 from rlguard.frameworks import _callers
+from rlguard.frameworks.verl import _rollouts
 from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.rules import malformed_reward
 from rlguard.runtime.call import Call
@@ -15,7 +16,9 @@ RULES = [malformed_reward.RULE]
     "verl.workers.reward_manager.dapo:DAPORewardManager.__call__",
     "verl.workers.reward_manager.batch:BatchRewardManager.__call__",
     rules=RULES,
+    reads=["data"],
     local_names=["reward", "i"],
+    source=_rollouts.in_data,
     run_of=instance,
 )
 def one_reward(call: Call) -> Steps:
@@ -30,6 +33,7 @@ def one_reward(call: Call) -> Steps:
     rules=RULES,
     reads=["data"],
     local_names=["scores"],
+    source=_rollouts.in_data,
     run_of=instance,
 )
 def all_rewards(call: Call) -> Steps:
@@ -40,7 +44,12 @@ def all_rewards(call: Call) -> Steps:
             yield malformed_reward.check_each(local["scores"], REWARD_FUNCTION, _is_score)
 
 
-@guard(Target("verl.experimental.reward_loop.reward_loop:RewardLoopWorker.compute_score", "0.7.1"), rules=RULES)
+@guard(
+    Target("verl.experimental.reward_loop.reward_loop:RewardLoopWorker.compute_score", "0.7.1"),
+    rules=RULES,
+    reads=["data"],
+    source=_rollouts.in_data,
+)
 def reward_loop(call: Call) -> Steps:
     yield RUN
     if _callers.has_last_word(call):
@@ -51,6 +60,7 @@ def reward_loop(call: Call) -> Steps:
     Target("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._postprocess", "0.7.1"),
     rules=RULES,
     reads=["inputs"],
+    source=_rollouts.of_agent_loop,
     users_code=lambda call: _callers.first_override(call.instance, ("_postprocess",), "verl"),
 )
 def agent_loop_scores(call: Call) -> Steps:

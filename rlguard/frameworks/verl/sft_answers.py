@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from typing import Any
 
-from rlguard.frameworks import _callers, _long_rows, _templates, _vocabulary
+from rlguard.frameworks import _callers, _long_rows, _sources, _templates, _vocabulary
 from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.rules import stop_token, template_mismatch
 from rlguard.rules.base import Fault, quoted
@@ -37,7 +37,7 @@ def answers(call: Call) -> Steps:
     elif call.wants(template_mismatch.RULE):
         with _vocabulary.left_as_found(dataset.tokenizer):
             fault = _compare(call)
-        yield fault
+        yield _sources.shown(fault, _sft.source(dataset))
 
 
 def _probe_failed(call: Call) -> Fault | None:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from rlguard.frameworks import _callers, _long_rows, _vocabulary
+from rlguard.frameworks import _callers, _long_rows, _sources, _vocabulary
 from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.frameworks.verl._names import DIES_ON_IT
 from rlguard.rules import cut_text, malformed_row, no_loss_tokens, stop_token
@@ -68,6 +68,7 @@ def _keeps_a_stop(dataset: Any, row: int) -> bool:
 
 
 def _numbered(dataset: Any, fault: Fault | None) -> Fault | None:
+    _sources.shown(fault, _sft.source(dataset))
     if fault and getattr(dataset, "shuffle", False) and getattr(dataset, "max_samples", -1) == len(dataset):
         fault.where = "rows are counted in the random sample that max_samples has drawn"
     return fault

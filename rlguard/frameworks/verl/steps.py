@@ -1,18 +1,13 @@
 """Training sets smaller than a batch, in the older trainers and in V1."""
 
 from rlguard.frameworks import _callers
+from rlguard.frameworks.verl import _trainer
 from rlguard.rules import zero_steps
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
-from rlguard.runtime.targets import Target
 
 
-@guard(
-    "verl.trainer.ppo.ray_trainer:RayPPOTrainer._create_dataloader",
-    Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._init_dataloader", "0.9"),
-    rules=[zero_steps.RULE],
-    run_of=instance,
-)
+@guard(*_trainer.LOADERS, rules=[zero_steps.RULE], run_of=instance)
 def data_loader(call: Call) -> Steps:
     yield ATTEMPT
     trainer = call.instance

@@ -1,0 +1,39 @@
+"""`--fail-on`: findings that make a command exit with 1."""
+
+import argparse
+
+from rlguard.cli._job import Job
+from rlguard.cli._output import remark
+from rlguard.runtime import settings
+
+_ANY = "any"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fail-on",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="any|RULE,...",
+        help="exit with 1 for a finding of these rules; any: of any rule, unless it is routine",
+    )
+
+
+def fails(job: Job, names: list[str]) -> bool:
+    """Says why, and also which of the rules had no chance to find anything."""
+    findings = job.findings.values()
+    found = {each.rule for each in findings if each.rule in names or (_ANY in names and not each.routine)}
+    if unchecked := [name for name in dict.fromkeys(names) if name not in {_ANY, *found, *job.rules_checked}]:
+        remark(f"rlguard: --fail-on names {', '.join(unchecked)}, which this job never checked")
+    if found:
+        remark(f"rlguard: failing for {', '.join(sorted(found))}, as --fail-on asks")
+    return bool(found)
+
+
+def _names(text: str) -> list[str]:
+    try:
+        words = [word for word in text.split(",") if word.strip()] or [text]
+        return [_ANY if word.strip().lower() == _ANY else settings.rule_name(word) for word in words]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

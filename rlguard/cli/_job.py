@@ -1,0 +1,86 @@
+"""What the records of a job's processes add up to. Its size is bounded, however many there are."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from rlguard.rules.base import Part
+from rlguard.rules.catalogue import RULES
+
+MOST = 1000
+"""Different findings, and likewise lines of any other kind. A process writes a little over 200 at most."""
+
+
+@dataclass
+class MergedFinding:
+    """One finding, as all the processes that had it saw it."""
+
+    rule: str
+    action: str
+    routine: bool
+    rows: int
+    """The rows of a dataset that it is about. Every rank sees the same ones, so they are not added up."""
+    first: dict[str, Any]
+    count: int = 0
+    ranks: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Evidence:
+    rows: int
+    full: bool
+
+
+@dataclass
+class Job:
+    processes: int = 0
+    guarded_processes: int = 0
+    findings: dict[str, MergedFinding] = field(default_factory=dict)
+    folded: bool = False
+    """There were more than MOST, so the later ones are told apart by rule and action alone."""
+    calls: Counter[str] = field(default_factory=Counter)
+    failures: dict[str, str] = field(default_factory=dict)
+    unwatched: dict[str, str] = field(default_factory=dict)
+    """Trainers that ran without all their guards, and why."""
+    rules_checked: set[str] = field(default_factory=set)
+    verified: list[str] = field(default_factory=list)
+    """A line for each model or trainer. Ranks say the same, so it stands once."""
+    evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
+    """By rule and path."""
+    skipped: list[str] = field(default_factory=list)
+    more_skipped: int = 0
+
+    @property
+    def verdict(self) -> str:
+        if any(not finding.routine for finding in self.findings.values()):
+            return "findings"
+        if self.unwatched or (self.failures and self.guarded_processes):
+            return "partly-guarded"
+        return "clean" if self.guarded_processes else "no-guard-ran"
+
+    @property
+    def watched(self) -> dict[str, list[str]]:
+        """The parts of the run on which a guard was called, with the rules that were on there."""
+        checked = [rule for rule in RULES.values() if rule.name in self.rules_checked]
+        parts = {part: [rule.name for rule in checked if rule.part == part] for part in get_args(Part)}
+        return {part: rules for part, rules in parts.items() if rules}
+
+    @property
+    def own_rules(self) -> list[str]:
+        """Those of the user's that got an event."""
+        return sorted(rule for rule in self.rules_checked if "/" in rule)
+
+    def skip(self, note: str) -> None:
+        if len(self.skipped) < MOST:
+            self.skipped.append(note)
+        else:
+            self.more_skipped += 1
+
+    def add(self, identity: str, own: MergedFinding) -> None:
+        if identity not in self.findings and len(self.findings) >= MOST:
+            identity, self.folded = f"{own.rule} {own.action} {own.routine}", True
+        count, own.count = own.count, 0
+        merged = self.findings.setdefault(identity, own)
+        merged.count += count
+        merged.ranks.update({own.first["rank"]} - {None})
+        merged.first = min(merged.first, own.first, key=lambda first: first["time"])
