@@ -11,7 +11,7 @@ from hypothesis import settings
 import rlguard
 from integrations import proof
 from integrations import ray_sandbox as sandboxes
-from rlguard.runtime import log
+from rlguard.runtime import log, own_rules
 from rlguard.runtime.settings import VARIABLES
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
@@ -36,6 +36,7 @@ def contained_errors_fail_the_test(monkeypatch):
     monkeypatch.setattr(log, "describe_bug", lambda error: errors.append(error) or describe(error))
     yield errors
     rlguard.uninstall()
+    own_rules._declared.clear()
     if errors:
         raise errors[0]
 

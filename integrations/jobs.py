@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import subprocess
+from pathlib import Path
 
 from integrations import proof
 
@@ -17,6 +18,7 @@ class Job:
     done: subprocess.CompletedProcess
     result: object
     report: dict | None
+    logs: Path
     called: set
     """From the record itself, as the report leaves out the hooks that only serve another."""
 
@@ -26,9 +28,10 @@ class Job:
         if (folder / "logs").exists():
             report = json.loads(proof.python("-m", "rlguard", "report", folder / "logs", "--json").stdout)
         events = [json.loads(line) for path in folder.glob("logs/*.jsonl") for line in path.read_text().splitlines()]
-        called = {event["target"] for event in events if event["event"] == "guard" and event["calls"]} - {"ray:init"}
+        called = {event["target"] for event in events if event["event"] == "guard" and event["calls"]}
+        called = {target for target in called if ":" in target} - {"ray:init"}
         proof.CALLED.update(called)
-        return cls(done, result, report, called)
+        return cls(done, result, report, folder / "logs", called)
 
     @property
     def output(self):
@@ -36,7 +39,8 @@ class Job:
 
     @property
     def rules(self):
-        return [each["rule"] for each in self.report["rules"]]
+        """rlguard's own."""
+        return [each["rule"] for each in self.report["rules"] if "/" not in each["rule"]]
 
     def findings(self, rule):
         return [each for found in self.report["rules"] if found["rule"] == rule for each in found["findings"]]

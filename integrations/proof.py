@@ -145,7 +145,7 @@ class Guarded:
         return re.findall(r"^rlguard\[(.*?)\]", "\n".join(self.printed), re.M)
 
 
-def guarded(action, mode=None, rules=None):
+def guarded(action, mode=None, rules=None, **settings):
     printed = []
 
     def note(record):
@@ -153,7 +153,7 @@ def guarded(action, mode=None, rules=None):
         return True
 
     logging.getLogger("rlguard").addFilter(note)
-    rlguard.install(mode, rules)
+    rlguard.install(mode, rules, **settings)
     try:
         result = outcome(action)
         CALLED.update(each.target for each in rlguard.status() if each.calls)
@@ -175,7 +175,9 @@ class Proof:
 def prove(action, rule, expected_action, *phrases, rules=None):
     """Runs the action unguarded, in warn mode and guarded. Warn mode must see the fault and change nothing."""
     bare = outcome(action)
-    watched = guarded(action, "warn")
+    logs = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    watched = guarded(action, "warn", log_dir=logs, evidence=True)
+    _assert_datasets_rows_are_saved(watched.findings, logs)
     assert bits(watched.result) == bits(bare)
     assert rule in watched.rules, watched.result
     assert {finding.action for finding in watched.findings} == {"warn"}
@@ -192,6 +194,15 @@ def prove(action, rule, expected_action, *phrases, rules=None):
         assert bits(run.result) == bits(bare)
     PROVED.add(rule)
     return Proof(bare, run.result, matching[0], run.findings, run.messages)
+
+
+def _assert_datasets_rows_are_saved(findings, logs):
+    lines = [json.loads(line) for path in logs.glob("evidence/*") for line in path.read_bytes().splitlines()]
+    saved = {(each["rule"], each["source_row"]) for each in lines if each["text"]}
+    named = {
+        (each.rule, row) for each in findings if "dataset_size" in each.details for row in each.details.get("rows", ())
+    }
+    assert named <= saved, (findings, lines)
 
 
 def untouched(action, *, allow=(), quiet=False, modes=("fix",)):

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import rlguard
 from rlguard import supported
-from rlguard.runtime import agent, log, registry
+from rlguard.runtime import agent, log, own_rules, registry
 from rlguard.runtime import settings as rlguard_settings
 from tests import toy
 
@@ -21,6 +21,7 @@ def fresh_agent(monkeypatch):
     variables = dict(os.environ)
     yield
     rlguard.uninstall()
+    own_rules._declared.clear()
     registry._loaded.clear()
     registry._armed.clear()
     rlguard_settings._complaints.clear()

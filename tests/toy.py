@@ -5,12 +5,19 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.rules import dropped_rows, empty_batch, identical_pair, ragged_column
 from rlguard.rules.repairs import Remedy
 from rlguard.runtime.guard import RUN, Emit, guard, instance
 
+ROOT = Path(__file__).parent.parent
+REGISTER = (
+    "from rlguard import supported; from rlguard.runtime import agent; "
+    "supported.PACKAGES['toyrl'] = 'tests.toy'; agent.watch.names.add('toyrl')"
+)
+"""What a new interpreter must run first, with ROOT on its path."""
 MODULES = {
     "toyrl": "",
     "toyrl.core": """

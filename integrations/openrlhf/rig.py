@@ -37,6 +37,7 @@ _FLAT = {
     "eval.dataset": "eval_dataset",
     "eval.n_samples_per_prompt": "eval_n_samples_per_prompt",
     "eval.steps": "eval_steps",
+    "logger.tensorboard_dir": "use_tensorboard",
     "model.model_name_or_path": "pretrain",
     "reward.clip_range": "reward_clip_range",
     "reward.model_name_or_path": "reward_pretrain",

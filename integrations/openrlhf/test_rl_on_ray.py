@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from integrations import checking, proof
+from integrations import checking, proof, team
 from integrations.openrlhf.ppo_ray.command import AGENT, checked_on_ray, every_row, on_ray, rows
 from integrations.openrlhf.rig import LONG, VERSION
 
@@ -70,6 +70,7 @@ def test_faults_that_the_run_survives_on_zero_3(tmp_path):
         "ckpt__best_metric_key": "none",
     }
     flags |= {"rollout__n_samples_per_prompt": 8, "train__batch_size": 32, "rollout__max_new_tokens": 8}
+    flags |= {"logger__tensorboard_dir": tmp_path / "board", "more": team.variables()}
     job = on_ray(data, guarded=True, bad_passes="1:2", ds__zero_stage=3, **TWO_RANKS, **AGENT, **flags)
     assert job.done.returncode == 0, job.output
     assert job.result.is_finite and job.result.has_moved
@@ -86,6 +87,18 @@ def test_faults_that_the_run_survives_on_zero_3(tmp_path):
     assert "dataset row 1\n" in job.messages("non-finite-reward")[0]
     assert job.findings("failed-rollout")[0]["count"] == 2
     assert [step["passed"] for step in job.result.steps.values() if "passed" in step] == [0.75]
+
+    team.assert_fields_are_as_documented(job.logs, "openrlhf", "RL")
+    assert sorted(each["number"] for each in team.events(job.logs, "Step")) == [1, 1, 2, 2]
+    assert set(team.EXAMPLES) <= set(job.report["own_rules"]) and job.output.count("rlguard[acme/high-rate]") == 1
+    # Both ranks have skipped that one step.
+    assert team.scalars(tmp_path / "board")["train/rlguard/non-finite-step"][1] == 1
+    for rule, prompt in (
+        ("non-finite-reward", "Door 1?"),
+        ("empty-response", "Door 5?"),
+        ("failed-rollout", "Door 6?"),
+    ):
+        assert any(prompt in (row["prompt"] or "") for row in team.evidence(job.logs, rule)), rule
 
 
 @pytest.mark.parametrize("flags", [{}, pytest.param({"train__async_enable": True}, marks=long_tail)], ids=str)

@@ -20,6 +20,7 @@ def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
             rows=2,
         ),
         training({"generator__batched": True}, rows=2),
+        lambda: rig.module("utils.tracking").Tracking("project", "run", "console", rig.config()).log({"loss": 1.0}, 1),
         *[test_steps.steps(1, tmp_path)] * (not rig.LEGACY),
         *[workers.training(2)] * (rig.VERSION >= (0, 2)),
     ]

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from integrations import proof
+from integrations import proof, team
 
 pytestmark = pytest.mark.processes
 
@@ -13,7 +13,9 @@ pytestmark = pytest.mark.processes
 def launch(folder, activation):
     command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={proof.free_port()}", "-m", "integrations.trl.two_ranks", folder, activation]
-    variables = {"RLGUARD": 1, "RLGUARD_LOG_DIR": folder / "logs"} if activation == "variable" else {}
+    variables = (
+        {"RLGUARD": 1, "RLGUARD_LOG_DIR": folder / "logs", "RLGUARD_EVIDENCE": 1} if activation == "variable" else {}
+    )
     done = proof.python(*command, variables=variables, bugs=activation == "install")
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(folder / f"{rank}.pt") for rank in (0, 1))
@@ -33,8 +35,15 @@ def test_both_ranks_make_the_same_repairs_and_one_says_so(tmp_path):
         ("non-finite-reward", 0, [0, 1]),
         ("identical-pair", 1, [0, 1]),
         ("non-finite-step", 0, [0, 1]),
+        ("acme/rank-1", 0, [1]),
     ]
-    assert printed.count("action: skipped the step") == 2  # once for each of two trainers
+    assert printed.count("action: skipped the step") == 3  # once for each of three trainers
+    assert printed.count("rlguard[acme/rank-1]") == 1
+    metrics = torch.load(tmp_path / "0.pt")["metrics"]
+    assert metrics.pop("rlguard/acme/rank-1") in (2, 3)  # rank 0 does not wait for the last
+    assert metrics == {"rlguard/non-finite-step": 1}
+    (row,) = [row for row in team.evidence(tmp_path / "logs", "non-finite-reward") if row["step"] == 1]
+    assert row["rank"] == 1 and row["text"] and len(team.evidence(tmp_path / "logs", "identical-pair")) == 1
     for rank in (0, 1):
         streak, ruin = torch.load(tmp_path / f"{rank}.pt")["stops"]
         assert "5 steps in a row" in streak and "a save is due" in ruin

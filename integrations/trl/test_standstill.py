@@ -184,3 +184,14 @@ def test_an_optimizer_that_makes_up_for_the_rounding():
         return rig.finish(trainer)
 
     assert untouched(action).moved
+
+
+def test_a_run_whose_every_group_was_left_out_gets_one_message():
+    run = proof.guarded(rig.scored("GRPO", [1.0, float("inf"), 0.0, 2.0], max_steps=2))
+    assert run.messages == ["non-finite-reward"] and run.rules == ["non-finite-reward", "frozen-weights"]
+
+
+def test_a_group_that_was_left_out_once_does_not_explain_a_later_standstill():
+    batches = iter([[1.0, float("inf"), 0.0, 2.0], [1.0] * 4])
+    run = proof.guarded(rig.scored("GRPO", lambda **_: next(batches), max_steps=2))
+    assert run.messages == ["non-finite-reward", "frozen-weights"]

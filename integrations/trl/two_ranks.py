@@ -49,6 +49,14 @@ def stops(rig, rank, folder):
     return [str(proof.outcome(each).error) for each in (bad_gradient_on_rank_1(rig, rank, *range(9)), ruined)]
 
 
+def dashboard_with_a_fault_on_rank_1(rig, rank):
+    """And one that both ranks have."""
+    rlguard.rule("acme/rank-1", on=rlguard.Step)(lambda step: rlguard.Fault("here") if rank else None)
+    trainer = rig.build("SFT", [{"text": "Door"}] * 8, model=rig.spoiled(1), ddp_backend="gloo", max_steps=3)
+    trainer.train()
+    return {key: value for key, value in trainer.state.log_history[-1].items() if "rlguard" in key}
+
+
 def lengths_of_all_ranks(rig):
     from rlguard.events import Rollouts
     from rlguard.rules import catalogue, no_signal
@@ -76,5 +84,6 @@ if __name__ == "__main__":
     else:
         runs.append(bad_gradient_on_rank_1(rig, rank, 2)())
         saved["stops"] = stops(rig, rank, folder)
+        saved["metrics"] = dashboard_with_a_fault_on_rank_1(rig, rank)
     torch.save(saved | {"runs": [vars(run) for run in runs]}, f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()

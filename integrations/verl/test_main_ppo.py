@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from integrations import checking, proof, unstable
+from integrations import checking, proof, team, unstable
 from integrations.proof import needs
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
@@ -83,18 +83,36 @@ def assert_nan_in_step_3_is_repaired(job, trainer):
     assert re.search(r"step 3; batch row \d+; dataset row 9 ", message), message
 
 
+def assert_a_teams_set_up_holds(job):
+    """Its rules run in the trainer and in the workers."""
+    team.assert_fields_are_as_documented(job.logs, "verl", "RL")
+    assert set(team.EXAMPLES) <= set(job.report["own_rules"])
+    assert [each["lr"] for each in team.events(job.logs, "Setup")] == [1e-3]
+    assert all("absolute_gap" in each["has"] for each in team.events(job.logs, "Step"))
+    row = team.evidence(job.logs, "non-finite-reward")[-1]
+    assert (row["step"], row["source_row"], row["non_finite_reward"]) == (3, 9, "nan")
+    assert "Door 9?" in row["prompt"] and row["text"]
+    assert job.result[3]["rlguard/non-finite-reward"] == job.result[2].get("rlguard/non-finite-reward", 0) + 1
+
+
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_healthy_run_is_quiet_and_its_guards_were_called(trainer):
     job = command.run(HEALTHY, guarded=True, settings=TRAINERS[trainer])
     job.assert_healthy(f"main_ppo, {trainer}", SHARED_PATH + DEFAULT_PATHS[trainer])
     assert_healthy_steps_match(job, trainer)
+    assert not [name for metrics in job.result.values() for name in metrics if "rlguard" in name]
     assert "weights finite; 0 of 2 steps skipped; weights moved (the policy)" in job.report["verified"]
     assert "the engine matched the trainer (in the first 2 checks)" in job.report["verified"]
 
 
 def test_faults_that_v1_survives_and_a_none_that_stops_it():
     faults = [*HEALTHY, "one NaN", "one error", "one timeout", "one empty", "long", "one None", "none"]
-    job = command.run(faults, guarded=True, validation="one NaN")
+    job = command.run(faults, guarded=True, validation="one NaN", variables=team.variables())
+    assert_a_teams_set_up_holds(job)
+    failed = team.evidence(job.logs, "failed-rollout")
+    assert [(row["step"], f"Door {row['source_row']}?" in row["prompt"]) for row in failed] == [(4, True), (5, True)]
+    for rule, prompt in (("malformed-reward", "Door 29?"), ("cut-text", "Door 25?"), ("empty-response", "Door 21?")):
+        assert all(prompt in f"{row['prompt']} {row['text']}" for row in team.evidence(job.logs, rule)), rule
     assert_healthy_steps_match(job, "V1")
     assert_nan_in_step_3_is_repaired(job, "V1")
     assert "1 of 4 rewards" in job.messages("non-finite-reward")[0] and "step 0" in job.messages("non-finite-reward")[0]
@@ -161,7 +179,11 @@ def test_a_reward_manager_that_turns_errors_into_zeros():
 def test_a_scrambled_engine_and_gradients_that_stay_nan():
     """A step has four backward passes."""
     variables = {"RLGUARD_TEST_SCRAMBLED": 1, unstable.VARIABLE: "0:" + ",".join(map(str, range(9, 40, 4)))}
-    job = command.run(["none"] * 8, guarded=True, settings=NO_VALIDATION, variables=variables)
+    variables["TENSORBOARD_DIR"] = board = team.new_folder()
+    settings = NO_VALIDATION | {"trainer.logger": "[file,tensorboard]"}
+    job = command.run(["none"] * 8, guarded=True, settings=settings, variables=variables)
+    # The steps are skipped in a worker, and the metrics logged by the trainer.
+    assert team.scalars(board)["rlguard/non-finite-step"] == {3: 1, 4: 2, 5: 3, 6: 4}
     (mismatch,) = job.messages("policy-mismatch")
     assert "step 2" in mismatch and "weight sync" in mismatch
     assert [(each["action"], each["count"]) for each in job.findings("non-finite-step")] == [("warn", 4), ("raise", 1)]
@@ -204,7 +226,11 @@ def test_a_filter_that_discards_half_is_left_alone():
 
 
 def test_faults_under_the_older_trainer():
-    job = command.run([*HEALTHY, "one NaN", "one empty", "none"], guarded=True, settings=TRAINERS["older"])
+    job = command.run(
+        [*HEALTHY, "one NaN", "one empty", "none"], guarded=True, settings=TRAINERS["older"], variables=team.variables()
+    )
+    assert_a_teams_set_up_holds(job)
+    assert ["Door 13?" in row["prompt"] for row in team.evidence(job.logs, "empty-response")] == [True]
     assert_healthy_steps_match(job, "older")
     assert_nan_in_step_3_is_repaired(job, "older")
     job.assert_stopped_by("empty-response", "1 of 16 responses")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch.utils.data import DistributedSampler
 
-from integrations import checking, jobs, proof, unstable, vocabularies
+from integrations import checking, jobs, proof, team, unstable, vocabularies
 from integrations.proof import chat, needs
 from integrations.verl import rig
 from integrations.verl.main_ppo import command
@@ -43,9 +43,9 @@ def words(folder, rows, ranks=1, checkpoints=None, **settings):
     return [*torchrun, *(f"{name}={value}" for name, value in overrides.items())]
 
 
-def sft(rows, *, guarded, bad_passes="", **settings):
+def sft(rows, *, guarded, bad_passes="", more=None, **settings):
     folder = Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
-    variables = command.environment(folder) | (jobs.guarding(folder) if guarded else {})
+    variables = command.environment(folder) | (jobs.guarding(folder) if guarded else {}) | (more or {})
     variables |= {unstable.VARIABLE: bad_passes} if bad_passes else {}
     done = proof.python(*words(folder, rows, **settings), variables=variables)
     steps = {step: (each["train/loss"], each["train/grad_norm"]) for step, each in command.metrics(folder).items()}
@@ -66,7 +66,8 @@ def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
     ends_early = sft(HEALTHY, guarded=False, checkpoints=tmp_path)
     assert (ends_early.done.returncode, ends_early.result) == (0, {})
-    resumed = sft(HEALTHY, guarded=True, checkpoints=tmp_path)
+    resumed = sft(HEALTHY, guarded=True, checkpoints=tmp_path, more=team.variables())
+    team.assert_fields_are_as_documented(resumed.logs, "verl", "offline")
     assert resumed.result == {step: bare.result[step] for step in (3, 4)}, resumed.output
     assert [each["action"] for each in resumed.findings("zero-steps")] == ["fix"]
 

@@ -103,7 +103,7 @@ class _Process:
                 self._job.add(oldest := next(iter(self._findings)), self._findings.pop(oldest))
             self._findings.setdefault(str(event["id"]), finding)
         if kind in ("finding", "count"):
-            finding = self._findings[event["id"]]
+            finding = self._findings[str(event["id"])]
             finding.count = max(finding.count, int(event["count"]))
         elif kind == "start":
             self._rules_off = {rule for rule, action in event.get("rules", {}).items() if action == "off"}

@@ -96,6 +96,8 @@ class Fault:
     """How much it adds to the count, where one fault stands for several samples."""
     explains: Sequence[Symptom] = ()
     """What follows from it, unless it is repaired."""
+    leaves: Sequence[Symptom] = ()
+    """What follows from it even then."""
     symptom: Symptom | None = None
     since: float = 0.0
     """When the symptom was last absent, by time.time(). A fault from before then does not explain it."""
@@ -116,7 +118,14 @@ class Verified:
     scope: str = ""
 
 
-Find = Callable[..., Iterable[Fault | Verified]]
+@dataclasses.dataclass(frozen=True)
+class Withdrawn:
+    """The rule's earlier faults no longer explain this symptom."""
+
+    symptom: Symptom
+
+
+Find = Callable[..., Iterable[Fault | Verified | Withdrawn]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@ from collections.abc import Iterator, Sequence
 
 from rlguard.events import EarlyRollouts
 from rlguard.rules import groups
-from rlguard.rules.base import Fault, Rule, Symptom, counted, quoted
+from rlguard.rules.base import Fault, Rule, Symptom, Withdrawn, counted, quoted
 from rlguard.rules.repairs import Remedy, Request
 from rlguard.rules.streak import Streak
 
@@ -27,8 +27,15 @@ RULE = Rule(
 )
 
 
-@RULE.on(EarlyRollouts, remembers=Streak)
-def check(rollouts: EarlyRollouts, streak: Streak) -> Iterator[Fault]:
+class History(Streak):
+    had_a_usable_group = False
+
+
+@RULE.on(EarlyRollouts, remembers=History)
+def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdrawn]:
+    if rollouts.training and not streak.had_a_usable_group and groups.usable(rollouts):
+        streak.had_a_usable_group = True
+        yield Withdrawn(Symptom.NO_GRADIENT)
     if rollouts.kl_terms:
         yield from _diverged(rollouts, rollouts.kl_terms)
     if math.isfinite(sum(rollouts.rewards)):
@@ -63,6 +70,7 @@ def check(rollouts: EarlyRollouts, streak: Streak) -> Iterator[Fault]:
             request=Request(remedy, spoiled, done) if remedy else None,
             variant=source,
             explains=[Symptom.NAN_GRADIENT] if rollouts.training else (),
+            leaves=[Symptom.NO_GRADIENT] if rollouts.training and not streak.had_a_usable_group else (),
         )
 
 

@@ -25,6 +25,8 @@ NOISE = 1e-4
 
 @RULE.on(Rollouts)
 def check(rollouts: Rollouts) -> Iterator[Fault]:
+    if len(set(rollouts.rewards)) == len(rollouts.rewards):
+        return
     tied = [row for rows in groups.tied(rollouts, groups.by_id(rollouts.groups)) for row in rows]
     # With any other baseline, or from a KL term in the rewards, a tied group may have true advantages.
     if not tied or rollouts.baseline != "group":

@@ -2,9 +2,10 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from rlguard.rules.base import Fault
+from rlguard.rules.base import Fault, Symptom
 from rlguard.runtime import runs
 from rlguard.runtime.host import Host
 
@@ -12,9 +13,9 @@ KEY = "explained_by"
 """In a fault's details: the rule that has given its cause."""
 
 
-def note(fault: Fault, run: runs.Run, host: Host) -> None:
-    """For a fault that the user has been told of, and that is still there."""
-    for symptom in () if fault.routine else fault.explains:
+def note(fault: Fault, symptoms: Sequence[Symptom], run: runs.Run, host: Host) -> None:
+    """For a fault that the user has been told of."""
+    for symptom in () if fault.routine else symptoms:
         explained = KEY in fault.details
         cause = {
             "rule": fault.details.get(KEY, fault.rule.name),
@@ -25,6 +26,13 @@ def note(fault: Fault, run: runs.Run, host: Host) -> None:
         _known(run, host)[symptom.name] = cause
         if host.board:
             host.board.put(symptom.name, cause)
+
+
+def withdraw(rule: str, symptom: Symptom, run: runs.Run, host: Host) -> None:
+    if _known(run, host).get(symptom.name, {}).get("rule") == rule:
+        del _known(run, host)[symptom.name]
+        if host.board:
+            host.board.put(symptom.name, None)
 
 
 def traced(fault: Fault, run: runs.Run, host: Host) -> Fault:

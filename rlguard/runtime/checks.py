@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rlguard.events import Event, FieldFailed
 from rlguard.rules import catalogue
-from rlguard.rules.base import Check, Fault, Rule, Verified
+from rlguard.rules.base import Check, Fault, Rule, Verified, Withdrawn
 from rlguard.rules.repairs import Edits, Remedy, Repair
-from rlguard.runtime import limits, log, own_checks, own_rules, plugins, policy, record, rehearsal, settings
+from rlguard.runtime import causes, limits, log, own_checks, own_rules, plugins, policy, record, rehearsal, settings
 from rlguard.runtime.host import Host
 
 Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
@@ -27,7 +27,8 @@ def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
     if settings.REHEARSAL_FOLDER:
         rehearsal.see(event)
     active, repaired = settings.active, False
-    plugins.load(scene.host)
+    if active is not plugins.loaded_under:
+        plugins.load(scene.host)
     if active and active.max_loss and (rows := getattr(event, "rows", None)):
         limits.enforce(rows, active, scene)
     for check in _switched_on(type(event), catalogue.CHECKS, active):
@@ -36,6 +37,8 @@ def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
         for found in _find(check, event, scene):
             if isinstance(found, Verified):
                 record.write("verified", run=scene.run.number, rule=check.rule.name, text=found.text, scope=found.scope)
+            elif isinstance(found, Withdrawn):
+                causes.withdraw(check.rule.name, found.symptom, scene.run, scene.host)
             else:
                 repaired |= policy.judge(_completed(found, event, remedies), scene)
     if own := own_rules.listening(type(event)):
@@ -61,7 +64,7 @@ def _switched_on(kind: type[Event], checks: Sequence[Check], active: settings.Se
     return known[2]
 
 
-def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault | Verified]:
+def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault | Verified | Withdrawn]:
     try:
         memory = [scene.run.memory(check, check.remembers)] if check.remembers else []
         return list(check.find(event, *memory))

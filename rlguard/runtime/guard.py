@@ -24,6 +24,8 @@ class Proceed(enum.Enum):
 
 
 RUN, ATTEMPT, NOT_OURS = Proceed
+LOOK = object()
+"""From a glance at a result: the hook is needed after all."""
 
 
 @dataclass(slots=True)
@@ -70,7 +72,7 @@ class Hook:
     only_if_it_raises: Callable[[tuple[Any, ...], Any], object] | None = None
     """A glance at the positional arguments and the outer call, for a hot path. If true, only a crash runs the hook.
 
-    If it gives a function, that is handed the result.
+    If it gives a function, that is handed the result, and may answer LOOK.
     """
     needs_memory: str = ""
     """Run only on an object for which the guard remembers something under this key."""

@@ -11,6 +11,8 @@ from rlguard.runtime import actors, layers, runs, settings
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import Site
 from rlguard.runtime.driver import Driver
+from rlguard.runtime.errors import GuardError
+from rlguard.runtime.guard import LOOK
 
 _HOOK = "_rlguard_hook"
 
@@ -127,12 +129,14 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
                 with Driver(binding, site, args, kwargs) as call:
                     raise
                 return call._result
+            try:
+                if glance is not True and callable(glance) and glance(result) is LOOK:
+                    return _look_after_all(Driver(binding, site, args, kwargs), result)
+            except GuardError:
+                raise
+            except Exception as error:
+                binding.stand_down(error)
             binding.calls.add()
-            if glance is not True and callable(glance):
-                try:
-                    glance(result)
-                except Exception as error:
-                    binding.stand_down(error)
             return result
         with Driver(binding, site, args, kwargs) as call:
             if not call._settled:
@@ -150,6 +154,12 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
     wrapper = functools.wraps(original)(guarded_async if inspect.iscoroutinefunction(original) else guarded)
     vars(wrapper).update({"__signature__": inspect.signature(original), _HOOK: binding.hook.name})
     return wrapper
+
+
+def _look_after_all(driver: Driver, result: object) -> Any:
+    with driver as call:
+        call._result = result
+    return call._result
 
 
 def _rebind(original: object, wrapper: object) -> None:

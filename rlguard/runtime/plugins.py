@@ -22,15 +22,15 @@ _INSTALLED = ""
 
 _tried: dict[str, str] = {}
 """With the reason for a failure."""
-_loaded_under: settings.Settings | None = None
+loaded_under: settings.Settings | None = None
 
 
 def load(host: Host | None = None) -> None:
-    global _loaded_under
+    global loaded_under
     active = settings.active
-    if active is None or active is _loaded_under:
+    if active is None or active is loaded_under:
         return
-    _loaded_under = active
+    loaded_under = active
     _try("the installed plug-ins", _INSTALLED, functools.partial(_load_installed, host), host)
     for name in active.plugins:
         _try(
@@ -59,8 +59,8 @@ def out_of_workers_reach() -> list[str]:
 
 
 def reset() -> None:
-    global _loaded_under
-    _loaded_under = None
+    global loaded_under
+    loaded_under = None
     _tried.clear()
 
 

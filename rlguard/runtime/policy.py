@@ -83,7 +83,7 @@ def judge(fault: Fault, scene: Scene, action: str = "") -> bool:
     if action == "fix" and fault.repair:
         return _repair(fault, fault.repair, scene)
     if action != "off":
-        causes.note(fault, scene.run, scene.host)
+        causes.note(fault, fault.explains, scene.run, scene.host)
         _report(fault, scene, "warn", _why_unchanged(fault))
     return False
 
@@ -115,6 +115,7 @@ def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
         else:
             repairing.apply(edits)
             repaired, outcome = True, repair.done
+            causes.note(fault, fault.leaves, scene.run, scene.host)
             if repair.drops_rows:
                 scene.run.lost["rlguard"] += len(fault.rows)
     except repairing.OriginalFailed:

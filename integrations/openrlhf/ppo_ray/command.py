@@ -93,12 +93,13 @@ def in_one_process(data, **flags):
     return action
 
 
-def on_ray(data, *, guarded, rules="", timeout=600, bad_passes="", **flags):
+def on_ray(data, *, guarded, rules="", timeout=600, bad_passes="", more=None, **flags):
     """Gives a Job, whose `result` is a Trained."""
     folder, arguments = _prepare(data, flags)
     variables = {"PYTHONPATH": proof.ROOT, vllm_on_cpu.FOLDER: folder, "RAY_DEDUP_LOGS": 0, "PYTHONUNBUFFERED": 1}
     variables |= jobs.guarding(folder, rules) if guarded else {}
     variables |= {unstable.VARIABLE: bad_passes} if bad_passes else {}
+    variables |= more or {}
     with ray_sandbox.opened() as sandbox:
         options = json.dumps(sandbox.init_options(cpus=8, gpus=8))
         done = sandbox.python("-m", f"{__package__}.on_ray", options, *arguments, variables=variables, timeout=timeout)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -10,10 +11,16 @@ from rlguard.events import Baseline, Hidden
 from rlguard.frameworks import _advantages, _sources
 from rlguard.frameworks.trl import _hidden, _origin, _scores
 from rlguard.rules.repairs import Edits, set_item
+from rlguard.runtime.guard import LOOK
 
 GENERATE = "_generate_and_score_completions"
 _EPSILON = 1e-4
 """What TRL adds to a standard deviation."""
+
+
+@functools.lru_cache(maxsize=4)
+def _groups(rows: int, size: int) -> tuple[int, ...]:
+    return tuple(row // size for row in range(rows))
 
 
 class GenerationBatch:
@@ -34,13 +41,18 @@ class GenerationBatch:
         self._by_row: list[list[float]] = []
         self._weights: list[float] = []
 
-    def find_frame(self, callers: Iterable[FrameType]) -> None:
+    def glance(self, by_function: Any) -> object:
+        """At the rewards, as they are returned."""
+        frame: FrameType | None = sys._getframe(1)
         all_trls = True
-        for frame in callers:
-            all_trls &= frame.f_globals.get("__name__", "").startswith("trl.")
+        while frame is not None:
+            all_trls = all_trls and frame.f_globals.get("__name__", "").startswith(("trl.", "rlguard."))
             if frame.f_code.co_name == GENERATE:
                 self.frame, self.all_trls = frame, all_trls
-                return
+                break
+            frame = frame.f_back
+        self.read(by_function)
+        return None if self.is_finite() else LOOK
 
     def variable(self, name: str) -> Any:
         return self.frame.f_locals.get(name) if self.frame else None
@@ -63,7 +75,7 @@ class GenerationBatch:
             group = getattr(trainer, "num_generations_eval", group)
         return _scores.fields(trainer, by_row, self._weights) | {
             "step": trainer.state.global_step + self.training,
-            "groups": tuple([row // group for row in range(size)]),
+            "groups": _groups(size, group),
             "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
             "lengths": self._lengths,
             "ids": self._ids,

@@ -39,15 +39,21 @@ def generation_batch(call: Call) -> Steps:
         batch.frame = batch.announced = batch.result = None
 
 
-@generation_batch.also(*group_trainers("_calculate_rewards"), emits=[EarlyRollouts], subclasses=True, inner=True)
+@generation_batch.also(
+    *group_trainers("_calculate_rewards"),
+    emits=[EarlyRollouts],
+    subclasses=True,
+    inner=True,
+    only_if_it_raises=lambda _, outer: outer.notes["batch"].glance,
+)
 def rewards(call: Call) -> Steps:
     """They are already gathered, so every rank makes the same repair."""
     yield RUN
     trainer, outer = call.instance, call.outer
     assert outer is not None
     batch: GenerationBatch = outer.notes["batch"]
-    batch.find_frame(call.callers())
-    batch.read(call.result)
+    if batch.by_function is not call.result:
+        batch.glance(call.result)
     # The outcome is awaited if the estimator is safe from them, or if the user's code may yet change them or cope.
     if not batch.is_readable() or batch.is_finite():
         return
