@@ -14,7 +14,7 @@ lint: $(NOX)
 	$(NOX) --sessions lint
 
 sweep: $(NOX)
-	$(NOX) --parallel $(JOBS) --sessions long_tail sweep portability
+	$(NOX) --parallel $(JOBS) --sessions long_tail sweep portability installs
 	$(NOX) --sessions docs
 
 soak: $(NOX)

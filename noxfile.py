@@ -79,6 +79,12 @@ def demo(session):
     session.run("python", "-m", "integrations.demo")
 
 
+@nox.session(allow_parallel=True)
+def installs(session):
+    prepare(session, newest("trl"))
+    session.run("python", "-m", "integrations.installs")
+
+
 @nox.session
 def soak(session):
     prepare(session, newest("trl"))

@@ -71,7 +71,7 @@ def test_a_kl_term_that_is_not_finite_names_the_model_and_asks_for_no_repair():
 )
 def test_five_steps_with_no_usable_group_stop_the_run(useless):
     def stops(*batches):
-        return [fault.what for fault in faults(non_finite_reward, *batches) if fault.default == "raise"]
+        return [each.what for each in faults(non_finite_reward, *batches) if getattr(each, "default", "") == "raise"]
 
     assert stops(*[useless] * 5) == ["5 steps in a row had no usable reward"]
     assert stops(*[useless] * 4, {"rewards": [NAN, 0, 0, 1]}, *[useless] * 4) == []

@@ -1,4 +1,4 @@
-"""max_loss, the dashboard and evidence in one process. test_main_ppo.py shows them, and own rules, in the whole command."""
+"""max_loss, the dashboard and evidence. test_main_ppo.py shows them, and own rules, in the whole command."""
 
 import math
 

@@ -5,7 +5,6 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from rlguard.cli._job import MOST, Evidence, Job, MergedFinding
@@ -17,52 +16,56 @@ LONGEST_LINE = 4_000_000
 """Characters. A log folder may also hold somebody's dataset."""
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    """Below it too, in no order. One that cannot be listed comes as if it were a file, so that it is reported."""
+def files_in(folder: str | os.PathLike[str]) -> Iterator[str]:
+    """Below it too, in no order. One that cannot be listed comes as if it were a file, so that it is reported.
+
+    They are strings, as pathlib keeps every name that it has seen.
+    """
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                is_evidence = folder.name == evidence.FOLDER and not entry.name.startswith("rlguard-")
+                is_evidence = os.path.basename(folder) == evidence.FOLDER and not entry.name.startswith("rlguard-")
                 if entry.is_dir(follow_symlinks=False):
-                    yield from files_in(Path(entry))
+                    yield from files_in(entry.path)
                 elif entry.name.lower().endswith(".jsonl") and entry.is_file() and not is_evidence:
-                    yield Path(entry)
+                    yield entry.path
     except OSError:
-        yield folder
+        yield os.fspath(folder)
 
 
-def merge(paths: Iterable[Path]) -> Job:
+def merge(paths: Iterable[str]) -> Job:
     job = Job()
     for path in paths:
         try:
             _read(path, job)
         except OSError as error:
-            job.skip(f"{path.name}: {error.strerror}")
+            job.skip(f"{os.path.basename(path)}: {error.strerror}")
     job.skipped.sort()
     return job
 
 
-def _read(path: Path, job: Job) -> None:
-    process, first_torn, torn = _Process(path.parent, job), 0, 0
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+def _read(path: str, job: Job) -> None:
+    folder, name = os.path.split(path)
+    process, first_torn, torn = _Process(folder, job), 0, 0
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(_lines(file), 1):
             if not line.strip():
                 continue
             try:
                 event = json.loads(line)
                 if not process.events and isinstance(event, dict) and "event" not in event and "format" not in event:
-                    job.skip(f"{path.name}: not an rlguard record")
+                    job.skip(f"{name}: not an rlguard record")
                     return
                 if event["format"] > FORMAT:
                     raise InputError(
-                        f"{path.name} has record format {event['format']}, and this rlguard reads up to {FORMAT}; "
+                        f"{name} has record format {event['format']}, and this rlguard reads up to {FORMAT}; "
                         "upgrade rlguard"
                     )
                 process.take(event)
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 first_torn, torn = first_torn or number, torn + 1
     if torn:
-        job.skip(f"{path.name}: torn line {first_torn}" + f" and {torn - 1} more" * (torn > 1))
+        job.skip(f"{name}: torn line {first_torn}" + f" and {torn - 1} more" * (torn > 1))
     if process.events:
         process.finish()
 
@@ -79,7 +82,7 @@ def _lines(file: IO[str]) -> Iterator[str]:
 class _Process:
     """Counts are running totals, so the highest one stands."""
 
-    def __init__(self, folder: Path, job: Job) -> None:
+    def __init__(self, folder: str, job: Job) -> None:
         self.events = 0
         self._folder, self._job = folder, job
         self._findings: dict[str, MergedFinding] = {}
@@ -115,7 +118,7 @@ class _Process:
             facts = self._verified.setdefault(int(event["run"]), {})
             facts[str(event["rule"])] = str(event["scope"]), str(event["text"])
         elif kind == "evidence":
-            key = str(event["rule"]), str(self._folder / str(event["file"]))
+            key = str(event["rule"]), os.path.join(self._folder, str(event["file"]))
             if key in self._job.evidence or len(self._job.evidence) < MOST:
                 self._job.evidence[key] = Evidence(int(event["rows"]), bool(event["full"]))
         elif kind == "guard":

@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from pathlib import Path
 
 from rlguard.cli import _fail_on, _records, report
 from rlguard.cli._output import remark
@@ -39,12 +38,12 @@ def execute(options: argparse.Namespace) -> int:
         remark("rlguard: no evidence is saved, as no record is kept; give a --log-dir that can be written")
     with contextlib.ExitStack() as scratch:
         folder = chosen.log_dir = chosen.log_dir if kept else _temporary_folder(scratch)
-        earlier = set(_records.files_in(Path(folder))) if folder else set()
+        earlier = set(_records.files_in(folder)) if folder else set()
         code = _run(command, children.variables_for(chosen))
         try:
             if folder is None:
                 raise InputError("there is no folder in which a record can be written")
-            job = _records.merge(path for path in _records.files_in(Path(folder)) if path not in earlier)
+            job = _records.merge(path for path in _records.files_in(folder) if path not in earlier)
         except InputError as error:  # the command's exit code matters more than the summary
             remark(f"rlguard: no summary{', so --fail-on cannot be decided' * bool(options.fail_on)}: {error}")
             return code or 2 * bool(options.fail_on)

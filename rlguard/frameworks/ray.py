@@ -14,11 +14,6 @@ from rlguard.runtime.guard import Steps, guard
 def forward_settings(call: Call) -> Steps:
     if settings.active is None:
         return
-    if stranded := plugins.out_of_workers_reach():
-        log.notice(
-            f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "
-            "Put it in a file of its own, and name that in RLGUARD_PLUGINS or install(plugins=...)."
-        )
     # A runtime_env argument replaces the one in job_config, so the user's may be in either.
     runtime_env = call["runtime_env"] or getattr(call["job_config"], "runtime_env", None) or {}
     users = runtime_env.get("env_vars") or {}
@@ -32,6 +27,11 @@ def forward_settings(call: Call) -> Steps:
     if added := {name: value for name, value in ours.items() if name not in in_job}:
         extended = {**runtime_env, "env_vars": {**users, **added}}
         yield Repair(lambda: call.with_arguments(runtime_env=extended), "passed the settings on")
+    if stranded := plugins.out_of_workers_reach():
+        log.notice(
+            f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "
+            "Put it in a file of its own, and name that in RLGUARD_PLUGINS or install(plugins=...)."
+        )
 
 
 def warn_if_out_of_reach() -> None:

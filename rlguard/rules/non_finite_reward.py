@@ -28,14 +28,16 @@ RULE = Rule(
 
 
 class History(Streak):
-    had_a_usable_group = False
+    has_left_all_out: bool | None = None
+    """Whether no batch of training has had a usable group. None before the first."""
 
 
 @RULE.on(EarlyRollouts, remembers=History)
 def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdrawn]:
-    if rollouts.training and not streak.had_a_usable_group and groups.usable(rollouts):
-        streak.had_a_usable_group = True
-        yield Withdrawn(Symptom.NO_GRADIENT)
+    if rollouts.training and (before := streak.has_left_all_out) is not False:
+        streak.has_left_all_out = not groups.usable(rollouts)
+        if before and not streak.has_left_all_out:
+            yield Withdrawn(Symptom.NO_GRADIENT)
     if rollouts.kl_terms:
         yield from _diverged(rollouts, rollouts.kl_terms)
     if math.isfinite(sum(rollouts.rewards)):
@@ -70,7 +72,7 @@ def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdraw
             request=Request(remedy, spoiled, done) if remedy else None,
             variant=source,
             explains=[Symptom.NAN_GRADIENT] if rollouts.training else (),
-            leaves=[Symptom.NO_GRADIENT] if rollouts.training and not streak.had_a_usable_group else (),
+            leaves=[Symptom.NO_GRADIENT] if rollouts.training and streak.has_left_all_out else (),
         )
 
 

@@ -34,10 +34,11 @@ class GenerationBatch:
     """The fields of the early event, if it came before the estimator. They hold the rewards before any repair."""
     result: Any = None
 
-    def __init__(self, trainer: Any, ranks: int) -> None:
+    def __init__(self, trainer: Any, memory: dict[str, Any]) -> None:
         self.trainer = trainer
         self.training: bool = trainer.model.training
-        self.ranks: int = ranks
+        self.ranks: int = memory["ranks"]
+        self._memory = memory
         self._by_row: list[list[float]] = []
         self._weights: list[float] = []
 
@@ -198,7 +199,7 @@ class GenerationBatch:
         if not self.training or not isinstance(inputs, list):
             return None
         prompts = [row.get("prompt") if isinstance(row, Mapping) else None for row in inputs]
-        return self._among_all_rows(_scores.source_rows(self.trainer.train_dataset, prompts))
+        return self._among_all_rows(_scores.source_rows(self.trainer.train_dataset, prompts, self._memory))
 
     def _names(self) -> dict[str, str]:
         names = {"max_length": "max_completion_length", "mask_truncated": "mask_truncated_completions"}

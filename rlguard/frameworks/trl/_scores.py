@@ -38,13 +38,17 @@ def name(scorer: Any, column: int) -> str:
     return str(names[column]) if column < len(names) else f"number {column}"
 
 
-def source_rows(table: Any, prompts: Sequence[Any]) -> list[int | None]:
+def source_rows(table: Any, prompts: Sequence[Any], memory: dict[str, Any]) -> list[int | None]:
     """The sampler does not say which rows it drew, so they are looked up. A prompt that two rows share has none."""
-    found: dict[str, list[int]] = {repr(prompt): [] for prompt in prompts}
-    if _tables.is_table(table) and "prompt" in table.column_names:
-        for row, prompt in enumerate(_tables.cells(table, "prompt")):
-            found.get(repr(prompt), []).append(row)
-    return [rows[0] if len(rows := found[repr(prompt)]) == 1 else None for prompt in prompts]
+    import numpy as np
+
+    if not _tables.is_table(table) or "prompt" not in table.column_names:
+        return [None] * len(prompts)
+    if memory.get("hashed") is not table:  # the evidence may ask in every step
+        hashes = np.fromiter((hash(repr(prompt)) for prompt in _tables.cells(table, "prompt")), dtype=np.int64)
+        memory.update(hashed=table, hashes=hashes)
+    found = {key: np.flatnonzero(memory["hashes"] == hash(key)) for key in set(map(repr, prompts))}
+    return [int(rows[0]) if len(rows := found[repr(prompt)]) == 1 else None for prompt in prompts]
 
 
 def _nansum(row: Sequence[float], weights: Sequence[float]) -> float:

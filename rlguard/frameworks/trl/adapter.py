@@ -30,7 +30,7 @@ def generation_batch(call: Call) -> Steps:
     memory = call.notes["memory"] = call.memory(call.instance)
     if "ranks" not in memory:  # accelerate takes long to answer
         memory["ranks"] = call.instance.accelerator.num_processes
-    batch = call.notes["batch"] = GenerationBatch(call.instance, memory["ranks"])
+    batch = call.notes["batch"] = GenerationBatch(call.instance, memory)
     try:
         yield RUN
         yield from _announce(call, batch)

@@ -21,7 +21,7 @@ _IDS = ("input_ids", "prompt_ids", "chosen_ids", "completion_ids")
     *(stable(name, "_prepare_dataset") for name in ("DPO", "SFT")),
     stable("KTO", "_prepare_dataset", since="1.10"),
     rules=[template_mismatch.RULE],
-    reads=["processing_class", "args", "dataset_name"],
+    reads=["dataset", "processing_class", "args", "dataset_name"],
     run_of=instance,
     users_code=lambda call: _origin.users_code(call.instance, "_prepare_dataset"),
 )
@@ -31,6 +31,7 @@ def answers(call: Call) -> Steps:
     if "sample" in call.notes and tokenizer is not None:
         size, rows = call.notes["sample"]
         label = _splits.TRAIN if call["dataset_name"] == "train" else _splits.eval_label(call["dataset_name"])
+        label += ", numbered after unpairing" * (size != _origin.rows_in(call["dataset"]))
         yield template_mismatch.check(list(_compared(tokenizer, call["args"], rows)), size, label)
 
 
