@@ -49,9 +49,7 @@ class Progress:
 
     def passes(self, norm: Any) -> bool:
         """Counts a sound step of a run that is known to learn, which needs no event. False for any other step."""
-        if not self._settled or self._due or own_rules.listening(Step):
-            return False
-        if not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
+        if not self._settled or self._due or not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
             return False
         self.losses.clear()
         self._steps += 1
@@ -80,7 +78,8 @@ class Progress:
         self._steps += 1
         self._due = self._is_time_to_look()
         sound = norm is not None and math.isfinite(norm)
-        self._settled = sound and self._moved and self._full_rate_steps >= frozen_weights.PATIENCE
+        learns = self._moved and self._full_rate_steps >= frozen_weights.PATIENCE
+        self._settled = sound and learns and not own_rules.listening(Step)  # a user's rule gets every step
         if skipped:
             self._skipped += 1
             self._skipped_by_scaler += scaled

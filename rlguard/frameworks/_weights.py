@@ -75,9 +75,12 @@ def stacked(scalars: Sequence[Any]) -> Any:
 
 def to_host(numbers: Sequence[Any]) -> list[float]:
     """Tensors of one value, and plain numbers. All those of a GPU are fetched with one sync."""
-    remote = [each for each in numbers if not getattr(each, "is_cpu", True)]
-    if not remote:
+    for each in numbers:
+        if not getattr(each, "is_cpu", True):
+            break
+    else:
         return list(map(float, numbers))
+    remote = [each for each in numbers if not getattr(each, "is_cpu", True)]
     fetched = iter(stacked([local(each).float().reshape(()) for each in remote]).tolist())
     return [float(each) if getattr(each, "is_cpu", True) else next(fetched) for each in numbers]
 

@@ -92,7 +92,7 @@ def of(owner: object) -> Run:
 
 def remembers(owner: object, guard: object, key: str) -> bool:
     run = _runs.get(id(owner))
-    return run is not None and run.memory(guard, dict).get(key) is not None
+    return run is not None and guard in run._memories and run._memories[guard].get(key) is not None
 
 
 def clear() -> None:
