@@ -11,6 +11,17 @@ from rlguard.runtime import registry
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = {"trl": "TRL", "verl": "verl", "openrlhf": "OpenRLHF", "skyrl": "SkyRL"}
+QUESTIONS = {
+    "Data: does all of it reach training?": "dropped-rows identical-pair malformed-row empty-dataset zero-steps "
+    "batch-stride empty-batch malformed-batch ragged-column dtype-mismatch",
+    "Tokens: is the model taught the right ones?": "stop-token cut-text no-loss-tokens template-mismatch doubled-bos "
+    "unknown-token",
+    "Rewards: do they carry a signal?": "non-finite-reward malformed-reward no-signal dead-reward tied-group "
+    "reward-head failed-rollout empty-response generation-failed generation-order resampling",
+    "Learning: does the model really change?": "non-finite-step frozen-weights lost-update lost-gradient "
+    "policy-mismatch shared-reference",
+}
+assert sorted(" ".join(QUESTIONS.values()).split()) == sorted(RULES), "each rule answers one question"
 
 
 def table(header, rows):
@@ -23,19 +34,26 @@ def targets_of(rule, package):
     )
 
 
-def rule_table():
+def by_question(level, describe):
+    return "\n\n".join(
+        f"{'#' * level} {question}\n\n{describe([RULES[name] for name in names.split()])}"
+        for question, names in QUESTIONS.items()
+    )
+
+
+def rule_table(rules):
     rows = [
-        [f"[`{name}`](docs/rules.md#{name})", rule.summary, rule.default]
+        [f"[`{rule.name}`](docs/rules.md#{rule.name})", rule.summary, rule.default]
         + ["✓" if targets_of(rule, package) else "" for package in FRAMEWORKS]
-        for name, rule in RULES.items()
+        for rule in rules
     ]
     return table(["Rule", "Fault", "Default", *FRAMEWORKS.values()], rows)
 
 
-def rule_pages():
+def rule_pages(rules):
     pages = []
-    for rule in RULES.values():
-        lines = [f"## {rule.name}", f"{rule.summary}. Default action: `{rule.default}`."]
+    for rule in rules:
+        lines = [f"### {rule.name}", f"{rule.summary}. Default action: `{rule.default}`."]
         lines.append("\n".join(f"- **{heading}:** {text}" for heading, text in sections(rule).items()))
         places = [[FRAMEWORKS[name], targets] for name in FRAMEWORKS if (targets := targets_of(rule, name))]
         lines.append(
@@ -110,8 +128,8 @@ def results_of(release):
 def generated():
     """Each page with its marked block brought up to date."""
     for name, block in {
-        "README.md": rule_table,
-        "docs/rules.md": rule_pages,
+        "README.md": lambda: by_question(3, rule_table),
+        "docs/rules.md": lambda: by_question(2, rule_pages),
         "docs/compatibility.md": compatibility,
     }.items():
         before, _, after = re.split(
