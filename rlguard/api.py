@@ -67,7 +67,7 @@ def install(
         return
     agent.start(chosen)
     saved_rows.warn_if_homeless()
-    if plugins is not None:
+    if chosen.plugins:
         loader.load()
     if before is None or before.variables() != chosen.variables():
         ray.warn_if_out_of_reach()

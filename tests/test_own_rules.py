@@ -92,6 +92,18 @@ def test_they_obey_the_mode_and_the_rules(toyrl, default, mode, rules, action):
     assert [each.action for each in rlguard.findings()] == [action] * len(seen) == [action] * bool(action)
 
 
+def test_a_rule_stays_a_function_that_a_test_can_call():
+    short = rlguard.rule("acme/short", on=rlguard.Rollouts)(
+        lambda each: min(each.lengths) < 5 and rlguard.Fault("short", None)
+    )
+    assert short(rlguard.Rollouts(lengths=[3, 80])).what == "short" and not short(rlguard.Rollouts(lengths=[80]))
+    rlguard.install()
+    checks.dispatch(
+        rlguard.Rollouts(lengths=[80], rewards=[1.0], groups=[0]), {}, policy.Scene("a test", runs.of(None), Host())
+    )
+    assert status_of("acme/short").state == "active"
+
+
 def test_they_hold_when_all_of_rlguards_rules_are_off(toyrl, plugin, monkeypatch):
     monkeypatch.setenv("RLGUARD_PLUGINS", str(plugin).replace(",", "%2C"))
     rlguard.install(rules=dict.fromkeys(RULES, "off"))

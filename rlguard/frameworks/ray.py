@@ -4,10 +4,12 @@ import json
 import os
 import sys
 
+from rlguard.frameworks._mailbox import RayBoard
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import children, log, plugins, settings
+from rlguard.runtime import children, dashboard, log, plugins, settings
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import Steps, guard
+from rlguard.runtime.guard import RUN, Steps, guard
+from rlguard.runtime.host import Host
 
 
 @guard("ray:init", reads=["runtime_env", "job_config"])
@@ -27,6 +29,16 @@ def forward_settings(call: Call) -> Steps:
     if added := {name: value for name, value in ours.items() if name not in in_job}:
         extended = {**runtime_env, "env_vars": {**users, **added}}
         yield Repair(lambda: call.with_arguments(runtime_env=extended), "passed the settings on")
+
+
+@guard("ray:init")
+def join_the_job(call: Call) -> Steps:
+    """What the launcher has said and found so far, its workers need not say again, and its metrics must count."""
+    yield RUN
+    board = RayBoard()
+    for text in log.notices():
+        board.put(text, True)
+    dashboard.share(Host(board=board))
     if stranded := plugins.out_of_workers_reach():
         log.notice(
             f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "

@@ -26,7 +26,7 @@ def count(rule: str, times: int, alike: bool, run: Run, host: Host) -> None:
     """`alike` if every rank has this finding, so that it counts once."""
     for counts in (run.counts, _own.counts):
         (counts.alike if alike else counts.apart)[rule] += times
-    _share(host)
+    share(host)
 
 
 def follow(run: Run, host: Host) -> None:
@@ -34,8 +34,7 @@ def follow(run: Run, host: Host) -> None:
     if _own.run != run.number:
         _own.run, _own.counts = run.number, Counts(run.counts.alike.copy(), run.counts.apart.copy())
         _own.rounds += 1
-        if has_own_counts():
-            _share(host)
+        share(host)
 
 
 def has_own_counts() -> bool:
@@ -58,12 +57,8 @@ def reset(forked: bool = False) -> None:
     _own = _Process(forked)
 
 
-def _note() -> dict[str, Any]:
-    return {"process": _own.name, "alike": _own.counts.alike, "apart": _own.counts.apart}
-
-
-def _share(host: Host) -> None:
-    if _own.forked:
+def share(host: Host) -> None:
+    if _own.forked or not has_own_counts():
         return
     try:
         host.peers.share(f"counts/{_own.rounds}", _note())
@@ -71,6 +66,10 @@ def _share(host: Host) -> None:
             host.board.put(f"counts/{_own.rounds}/{_own.name}", _note())
     except Exception as error:  # the finding, and a stop, matter more
         log.notice(f"this process's findings are missing from the metrics: {log.describe_bug(error)}")
+
+
+def _note() -> dict[str, Any]:
+    return {"process": _own.name, "alike": _own.counts.alike, "apart": _own.counts.apart}
 
 
 if hasattr(os, "register_at_fork"):

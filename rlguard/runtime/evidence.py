@@ -39,12 +39,13 @@ _COLUMNS = (
 class _File:
     def __init__(self, folder: str, rule: str) -> None:
         self.name = f"{FOLDER}/{rule.replace('/', '.')}.{os.getpid()}-{os.urandom(4).hex()}.jsonl"
-        self.path, self.rule = os.path.join(folder, self.name), rule
+        self.folder, self.path, self.rule = folder, os.path.join(folder, self.name), rule
         self.size, self.full = 0, False
         self.rows = record.Tally(self.note, growth=1.05)
 
     def note(self, rows: int) -> None:
-        record.write("evidence", rule=self.rule, file=self.name, rows=rows, full=self.full)
+        if settings.active and settings.active.log_dir == self.folder:
+            record.write("evidence", rule=self.rule, file=self.name, rows=rows, full=self.full)
 
     def append(self, lines: Iterable[bytes], limit: int) -> None:
         kept, size = [], self.size
@@ -89,7 +90,7 @@ def save(fault: Fault, finding: str, event: Event | None, source: Source | None,
     key = os.getpid(), folder, fault.rule.name
     file = _files.get(key) or _files.setdefault(key, _File(folder, fault.rule.name))
     try:
-        rank, of_a_dataset = record.rank(host.peers.rank()), fault.dataset_size is not None
+        rank, of_a_dataset = host.peers.rank(), fault.dataset_size is not None
         if file.full or (rank and of_a_dataset):  # every rank has the same dataset
             return
         rows = fault.samples or (map(source, fault.rows or [0]) if source else _rows_of(event, fault, rank))
@@ -100,8 +101,8 @@ def save(fault: Fault, finding: str, event: Event | None, source: Source | None,
         no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if no_room:
             record.expect_failure()
-        more = ", and the record may end early" * no_room
-        log.notice(f"cannot save evidence in {folder} ({error.strerror}); the guards stay on without it{more}")
+        reason, more = error.strerror or type(error).__name__, ", and the record may end early" * no_room
+        log.notice(f"cannot save evidence in {folder} ({reason}); the guards stay on without it{more}")
     except Exception as error:
         file.full = True
         log.notice(f"no more evidence is saved for {fault.rule.name}: {log.describe_bug(error)}")

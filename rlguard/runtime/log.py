@@ -39,6 +39,10 @@ def notice(text: str) -> None:
         emit(logging.WARNING, f"rlguard: {printable(text)}")
 
 
+def notices() -> list[str]:
+    return list(_noticed)
+
+
 def forget_notices() -> None:
     _noticed.clear()
 

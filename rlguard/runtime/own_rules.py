@@ -33,9 +33,9 @@ class Fault:
 
     __module__ = "rlguard"
 
-    def __init__(self, what: str, cause: str = "", fix: str = "", rows: Iterable[int] = ()) -> None:
-        self.what, self.cause, self.fix = str(what), str(cause), str(fix)
-        self.rows = tuple(map(operator.index, rows))
+    def __init__(self, what: str, cause: str = "", fix: str = "", rows: Iterable[int] | None = None) -> None:
+        self.what, self.cause, self.fix = str(what), str(cause or ""), str(fix or "")
+        self.rows = () if rows is None else tuple(map(operator.index, rows))
         self._line = sys._getframe(1).f_lineno  # its text may vary, so this tells a repeat from another fault
 
     def __repr__(self) -> str:
@@ -65,7 +65,7 @@ class OwnRule:
         found = self.function(event)
         if isinstance(found, Fault) or not isinstance(found, Iterable) or isinstance(found, str):
             found = [found]
-        return [self._completed(each, event) for each in found if each is not None]
+        return [self._completed(each, event) for each in found if each is not None and each is not False]
 
     def state(self) -> tuple[Literal["waiting", "active", "skipped", "failed"], str]:
         if settings.active is None:

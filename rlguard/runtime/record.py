@@ -78,12 +78,6 @@ def expect_failure() -> None:
     _foretold.add(_folder())
 
 
-def rank(known: int | None = None) -> int | None:
-    """The launcher's variable serves before the ranks have met."""
-    variable = os.environ.get("RANK", "")
-    return int(variable) if known is None and variable.isdecimal() else known
-
-
 @atexit.register
 def settle() -> None:
     for tally in list(_behind):
@@ -112,13 +106,14 @@ def _write_start() -> None:
 
 
 def _append(path: str, event: str, fields: dict[str, object]) -> None:
+    rank = os.environ.get("RANK", "")
     stamp = {
         "format": FORMAT,
         "event": event,
         "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
         "host": platform.node(),
         "pid": os.getpid(),
-        "rank": rank(),
+        "rank": int(rank) if rank.isdecimal() else None,
     }
     line = (json.dumps(stamp | fields, default=str) + "\n").encode()
     folder = os.path.dirname(path)

@@ -31,7 +31,7 @@ def answers(call: Call) -> Steps:
     if "sample" in call.notes and tokenizer is not None:
         size, rows = call.notes["sample"]
         label = _splits.TRAIN if call["dataset_name"] == "train" else _splits.eval_label(call["dataset_name"])
-        label += ", numbered after unpairing" * (size != _origin.rows_in(call["dataset"]))
+        label += ", numbered after unpairing" * (size > (_origin.rows_in(call["dataset"]) or size))
         yield template_mismatch.check(list(_compared(tokenizer, call["args"], rows)), size, label)
 
 

@@ -104,8 +104,4 @@ def _judge(
     size = len(filtered.before)
     where = label if size == len(source) else f"{label}, numbered after unpairing"
     fault = empty_dataset.check_filter({reason: filtered.dropped}, size, fatal=fatal, where=where)
-    return (
-        fault
-        if where == label
-        else _sources.shown(fault, _sources.table(filtered.before, getattr(call.instance, "processing_class", None)))
-    )
+    return fault if where == label else _sources.shown(fault, _sources.table(filtered.before))
