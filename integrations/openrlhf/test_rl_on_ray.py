@@ -130,6 +130,7 @@ def test_a_micro_batch_with_no_token():
 UNEVEN = TWO_RANKS | {"train__batch_size": 8}
 
 
+@long_tail
 def test_a_last_batch_that_would_hang_is_named_at_the_start():
     job = on_ray(rows(size=7), guarded=True, **UNEVEN)
     job.assert_stopped_by("batch-stride", "gives the ranks 8, 4 rows", "--data.max_samples to 4, or add 1 to the 7")

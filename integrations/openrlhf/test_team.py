@@ -50,7 +50,7 @@ def test_evidence_of_a_reward_in_the_rl_loop():
 
 def test_an_offline_command(board):
     flags, read = board
-    weights, logs = team.run(cpu_cli.training("dpo", LOSSY, **flags), max_loss="30%")
+    weights, logs = team.run(cpu_cli.training("dpo", LOSSY, ds__zero_stage=1, **flags), max_loss="30%")
     assert not isinstance(weights, proof.Crash), weights
     team.assert_fields_are_as_documented(logs, "openrlhf", "offline")
     assert read() == {

@@ -215,6 +215,7 @@ def test_v1_gives_the_cause_of_no_signal_and_its_worker_holds_back():
     assert re.findall(r"rlguard\[(.*?)\]", job.output) == ["no-signal"]
 
 
+@long_tail
 def test_a_filter_that_never_fills_a_batch():
     job = command.run(["0 everywhere"], guarded=True, settings=FILTERED)
     assert [each["action"] for each in job.findings("no-signal")] == ["warn", "raise"]
@@ -293,6 +294,7 @@ def test_check_ends_the_command_before_its_first_step(trainer):
     assert not (folder / "checkpoints").exists() and not command.metrics(folder)
 
 
+@long_tail
 def test_a_job_in_which_every_guard_has_a_bug():
     job = command.run(HEALTHY, guarded=True, modules=[f"{command.__package__}.broken_guards"], bugs=True)
     assert job.done.returncode == 0, job.output

@@ -72,6 +72,7 @@ def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
     assert [each["action"] for each in resumed.findings("zero-steps")] == ["fix"]
 
 
+@long_tail
 def test_a_dataset_of_the_users_own_is_judged_by_its_batches():
     own = {"data__custom_cls__path": Path(__file__).with_name("own_sft_dataset.py"), "data__custom_cls__name": "Own"}
     job = sft([LONG_PROMPT] * 4, guarded=True, data__truncation="right", trainer__total_epochs=1, **own)

@@ -148,8 +148,8 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
     if not routine:
         alike = shared or bool(scene.event and scene.event.ranks)
         dashboard.count(fault.rule.name, fault.times, alike, scene.run, scene.host)
-        if settings.active and settings.active.evidence and (new or fault.dataset_size is None):
-            evidence.save(fault, identity, scene.event, _source_of(fault, scene), scene.host)
+    if settings.active and settings.active.evidence and (not routine if fault.dataset_size is None else new):
+        evidence.save(fault, identity, scene.event, _source_of(fault, scene), scene.host)
     if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
         scene.run.said.add(identity)
         # A rank that stops must say why.

@@ -17,8 +17,8 @@ def in_batch(call: Call, row: int) -> dict[str, Any]:
 
 def of_agent_loop(call: Call, row: int) -> dict[str, Any]:
     """Of those that a worker is about to stack."""
-    output = call["inputs"][row]
-    return _decoded(call.instance.tokenizer, output.prompt_ids[0], output.response_ids[0], output.attention_mask[0])
+    output, tokenizer = call["inputs"][row], getattr(call.instance, "tokenizer", None)
+    return _decoded(tokenizer, output.prompt_ids[0], output.response_ids[0], output.attention_mask[0])
 
 
 def index_in(extra_info: object) -> int | None:
