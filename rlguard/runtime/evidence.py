@@ -1,4 +1,4 @@
-"""Saves the rows behind a finding, with their text. docs/evidence.md gives the format.
+"""Saves the rows behind a finding, with their text. docs/team.md gives the format.
 
 Each process has a file for each rule, so nothing is locked.
 """
