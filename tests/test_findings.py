@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import logging.config
 import pickle
@@ -84,6 +85,16 @@ def test_a_finding_reaches_stderr_once_however_logging_is_set_up(total, capsys, 
     logging.config.dictConfig({"version": 1, "handlers": handlers, "root": root})
     total([13])
     assert capsys.readouterr().err.count("rlguard[dropped-rows]") == 1
+
+
+@pytest.mark.parametrize("names", [("both", "both"), ("out", "err")])
+def test_a_root_logger_on_stdout_does_not_double_a_finding_in_one_file(total, monkeypatch, tmp_path, names):
+    out, err = (tmp_path / name for name in names)
+    with out.open("a") as stdout, err.open("a") as stderr, contextlib.redirect_stderr(stderr):
+        monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(stdout)])
+        total([13])
+        logging.root.handlers.clear()
+    assert [file.read_text().count("rlguard[dropped-rows]") for file in (out, err)] == [1, 1]
 
 
 def test_findings_go_to_the_rlguard_logger(total, caplog):

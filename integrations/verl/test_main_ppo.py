@@ -183,7 +183,7 @@ def test_a_scrambled_engine_and_gradients_that_stay_nan():
     variables["RLGUARD_PLUGINS"] = "no_such_plugin"
     settings = NO_VALIDATION | {"trainer.logger": "[file,tensorboard]"}
     job = command.run(["none"] * 8, guarded=True, settings=settings, variables=variables)
-    assert job.output.count("cannot load the plug-in no_such_plugin") == 1
+    assert job.done.stderr.count("cannot load the plug-in no_such_plugin") == 1
     # The steps are skipped in a worker, and the metrics logged by the trainer.
     assert team.scalars(board)["rlguard/non-finite-step"] == {3: 1, 4: 2, 5: 3, 6: 4}
     (mismatch,) = job.messages("policy-mismatch")

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import traceback
+from typing import Any
 
 logger = logging.getLogger("rlguard")
 
@@ -15,11 +16,18 @@ class _StderrUnlessHandled(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         others = [handler for handler in logger.handlers if handler is not self]
         inherited = logging.root.handlers if logger.propagate else []
-        printed = any(
-            getattr(handler, "stream", None) is sys.stderr and record.levelno >= handler.level for handler in inherited
-        )
+        printed = any(record.levelno >= handler.level and _writes_to_stderr(handler) for handler in inherited)
         if not others and not printed:
             logging.StreamHandler().emit(record)
+
+
+def _writes_to_stderr(handler: logging.Handler) -> bool:
+    """Hydra logs to stdout, which in a terminal or after 2>&1 is the same file."""
+    stream: Any = getattr(handler, "stream", None)
+    try:
+        return stream is sys.stderr or os.path.sameopenfile(stream.fileno(), sys.stderr.fileno())
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 logger.addHandler(_StderrUnlessHandled())
