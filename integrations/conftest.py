@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import platform
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import rlguard
-from integrations import proof
+from integrations import proof, quick_gc
 from integrations import ray_sandbox as sandboxes
 from rlguard.runtime import log, own_rules
 from rlguard.runtime.settings import VARIABLES
@@ -21,6 +22,8 @@ _cache = tempfile.TemporaryDirectory(prefix="rlguard-datasets-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 for _name in (*VARIABLES, "RAY_ADDRESS"):
     os.environ.pop(_name, None)
+os.environ[quick_gc.VARIABLE] = "1"
+quick_gc.collect_seldom()
 
 _outcomes = Counter()
 
@@ -39,6 +42,12 @@ def contained_errors_fail_the_test(monkeypatch):
     own_rules._declared.clear()
     if errors:
         raise errors[0]
+
+
+@pytest.fixture(autouse=True)
+def collections_walk_only_this_tests_objects():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -42,6 +42,8 @@ def prepare(session: nox.Session, release: Release) -> None:
 
     site_packages = Path(_ask(_python(session), "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site_packages / "layers.pth").write_text("".join(f"{layer}\n" for layer in layers))
+    shutil.copy(ROOT / "integrations" / "quick_gc.py", site_packages)
+    (site_packages / "quick_gc.pth").write_text("import quick_gc\n")
     vocabularies = Path(session.virtualenv.location) / "vocabularies"
     vocabularies.unlink(missing_ok=True)
     vocabularies.symlink_to(_layer(session, "vocabularies", VOCABULARIES, [*EXACTLY, "--no-compile"]))
