@@ -13,9 +13,11 @@ demo: $(NOX)
 lint: $(NOX)
 	$(NOX) --sessions lint
 
+# The unit tests come last, because one of them compares the docs with the results.
 sweep: $(NOX)
-	$(NOX) --parallel $(JOBS) --sessions long_tail sweep portability installs
+	$(NOX) --parallel $(JOBS) --sessions long_tail sweep installs
 	$(NOX) --sessions docs
+	$(NOX) --parallel $(JOBS) --sessions portability
 
 soak: $(NOX)
 	$(NOX) --sessions soak
