@@ -98,7 +98,7 @@ def test_doctor_exits_1_when_a_target_has_moved(packages, renamed, code):
     done = cli("doctor", PYTHONPATH=packages(modules | {"verl": "print('chatter')"}))
     assert done.returncode == code
     assert ("has no function collate_fn" in done.stdout) == bool(code)
-    assert "chatter" not in done.stdout
+    assert "chatter" not in done.stdout and len(done.stdout.splitlines()) <= 12, done.stdout
 
 
 def test_doctor_exits_1_when_a_framework_does_not_import(packages):

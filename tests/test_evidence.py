@@ -110,7 +110,7 @@ def test_a_folder_that_takes_nothing_costs_one_warning(caplog):
     rlguard.install(log_dir=Path(os.devnull, "logs"), evidence=True)
     score("a", "b")
     assert [each for each in caplog.messages if each.startswith("rlguard: ")] == caplog.messages[:1]
-    assert "without a record or evidence" in caplog.messages[0]
+    assert "evidence will be missing" in caplog.messages[0]
 
 
 def test_a_bug_in_saving_keeps_the_stop_and_the_guard(tmp_path, caplog, contained, monkeypatch):

@@ -1,12 +1,17 @@
 import json
 import os
+import shutil
 import signal
+import sys
+import textwrap
 
 import pytest
 
 import rlguard
 from rlguard.cli import _records
+from rlguard.runtime import record_file
 from tests import toy
+from tests.test_cli import cli
 
 PAD_EMPTY = """
     import rlguard, os
@@ -130,3 +135,102 @@ def test_a_full_disk_costs_one_warning(run):
     """)
     assert (done.returncode, done.stdout) == (0, "50\n")
     assert done.stderr.count("cannot write the record") == 1
+
+
+def verdict_and_code(folder):
+    done = cli("report", folder, "--json", "--fail-on", "any")
+    return json.loads(done.stdout)["verdict"], done.returncode
+
+
+@pytest.mark.parametrize("outage", ["a file in its place", "away", "deleted"])
+@pytest.mark.parametrize(("batch", "expected"), [([13], ("findings", 1)), ([1], ("clean", 0))])
+def test_a_folder_that_is_gone_for_a_while_loses_nothing(toyrl, tmp_path, outage, batch, expected):
+    logs, away = tmp_path / "logs", tmp_path / "away"
+    rlguard.install(log_dir=logs)
+    from toyrl.core import total
+
+    total([1])
+    logs.rename(away)
+    if outage == "a file in its place":
+        logs.touch()
+    total(batch)
+    if outage != "deleted":
+        shutil.rmtree(logs) if logs.is_dir() else logs.unlink()
+        away.rename(logs)
+    total([1])
+    rlguard.uninstall()
+    assert verdict_and_code(logs) == expected
+    assert _records.merge(_records.files_in(logs)).calls["toyrl.core:total"] == 3
+
+
+FILLS_THE_DISK = """
+    import resource, glob
+    pad(iter([1]))
+    size = os.path.getsize(*glob.glob(os.environ["RLGUARD_LOG_DIR"] + "/*"))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size + 20, -1))
+    fault()
+"""
+
+
+def test_a_disk_that_has_room_again(run, tmp_path):
+    run(FILLS_THE_DISK + "    resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))")
+    assert merged_count(tmp_path / "logs") == 1 and len(os.listdir(tmp_path / "logs")) == 1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        FILLS_THE_DISK,
+        FILLS_THE_DISK + "    os._exit(0)",
+        """
+    pad(iter([1]))
+    logs = os.environ["RLGUARD_LOG_DIR"]
+    os.rename(logs, logs + ".away"), open(logs, "w").close(), fault()
+    os.remove(logs), os.rename(logs + ".away", logs), os._exit(0)
+    """,
+    ],
+    ids=["a full disk", "killed on a full disk", "the folder is back too late"],
+)
+def test_a_record_with_a_gap_is_not_clean_and_fails_the_gate(packages, tmp_path, fault):
+    code = textwrap.dedent(PAD_EMPTY + fault)
+    flags = ["--log-dir", tmp_path / "logs", "--fail-on", "any"]
+    done = cli("run", *flags, "--", sys.executable, "-c", code, PYTHONPATH=packages(toy.STUB_TRL))
+    assert done.returncode == 2 and "the record has a gap" in done.stderr and "clean" not in done.stderr, done.stderr
+    assert verdict_and_code(tmp_path / "logs") == ("partly-guarded", 2)
+    assert cli("report", tmp_path / "logs").returncode == 0
+
+
+def test_more_lines_than_can_wait_leave_a_gap(toyrl, tmp_path, monkeypatch):
+    monkeypatch.setattr(record_file, "KEPT_LINES", 3)
+    (tmp_path / "logs").touch()
+    rlguard.install(log_dir=tmp_path / "logs")
+    from toyrl.core import total
+
+    (tmp_path / "logs").unlink()
+    total([1])
+    assert verdict_and_code(tmp_path / "logs") == ("partly-guarded", 2)
+
+
+def test_a_torn_line_is_a_gap(run, tmp_path):
+    run("    pad(iter([1]))")
+    (path,) = (tmp_path / "logs").iterdir()
+    path.write_bytes(path.read_bytes() + b'{"format": 1, "event": "fin')
+    assert verdict_and_code(tmp_path / "logs") == ("partly-guarded", 2)
+    path.write_bytes(path.read_bytes().replace(rlguard.__version__.encode(), b"0.2.0"))
+    assert verdict_and_code(tmp_path / "logs") == ("clean", 0)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_the_workers_of_all_epochs_share_one_file(packages, tmp_path, method):
+    code = f"""
+    if __name__ == "__main__":
+        import multiprocessing
+        for epoch in range(3):
+            workers = [multiprocessing.get_context("{method}").Process(target=fault) for _ in range(2)]
+            [worker.start() for worker in workers]
+            [worker.join() for worker in workers]
+    """
+    (script := tmp_path / "train.py").write_text(textwrap.dedent(PAD_EMPTY + code))
+    cli("run", "--log-dir", tmp_path / "logs", "--", sys.executable, script, PYTHONPATH=packages(toy.STUB_TRL))
+    assert merged_count(tmp_path / "logs") == 6
+    assert len(list(tmp_path.glob("logs/*"))) <= 4  # multiprocessing has helpers of its own

@@ -159,3 +159,19 @@ def test_format_1_still_opens_whole(tmp_path, capsys):
         ("identical-pair", 2, 2, [0, 1]),
         ("dropped-rows", 0, 60, [0, 1]),
     ]
+
+
+def test_a_record_of_0_2_0_still_opens_whole(capsys):
+    """These files were written by 0.2.0, and the values are those that it reported. They never change."""
+    _, job = report(capsys, FORMAT_1.with_name("format-1-by-0.2.0"), "--json")
+    assert (job["verdict"], job["processes"], job["guarded_processes"]) == ("findings", 2, 2)
+    assert (job["skipped"], job["gaps"], job["failed_guards"]) == ([], [], {})
+    assert [(rule["rule"], rule["rows"], rule["count"], rule["ranks"]) for rule in job["rules"]] == [
+        ("identical-pair", 1, 2, [0, 1]),
+        ("non-finite-step", 0, 2, [0, 1]),
+        ("acme/late-step", 0, 2, [0, 1]),
+    ]
+    assert job["verified"] == ["weights finite; 1 of 4 steps skipped; weights moved"]
+    assert (job["own_rules"], list(job["watched"])) == (["acme/late-step"], ["datasets", "batches", "steps"])
+    assert list(job["unwatched_trainers"]) == ["trl.trainer.prm_trainer.PRMTrainer"]
+    assert job["calls"]["trl.trainer.utils:pad"] == 48 and job["rules"][0]["evidence"][0]["rows"] == 1

@@ -47,6 +47,8 @@ class Job:
     """A line for each model or trainer. Ranks say the same, so it stands once."""
     evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
     """By rule and path."""
+    gaps: set[str] = field(default_factory=set)
+    """The names of the record files that lack some of their lines."""
     skipped: list[str] = field(default_factory=list)
     more_skipped: int = 0
 
@@ -54,7 +56,7 @@ class Job:
     def verdict(self) -> str:
         if any(not finding.routine for finding in self.findings.values()):
             return "findings"
-        if self.unwatched or (self.failures and self.guarded_processes):
+        if self.unwatched or self.gaps or (self.failures and self.guarded_processes):
             return "partly-guarded"
         return "clean" if self.guarded_processes else "no-guard-ran"
 
@@ -75,6 +77,10 @@ class Job:
             self.skipped.append(note)
         else:
             self.more_skipped += 1
+
+    def note_gap(self, name: str) -> None:
+        if len(self.gaps) < MOST:
+            self.gaps.add(name)
 
     def add(self, identity: str, own: MergedFinding) -> None:
         if identity not in self.findings and len(self.findings) >= MOST:

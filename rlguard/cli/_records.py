@@ -11,6 +11,7 @@ from rlguard.cli._job import MOST, Evidence, Job, MergedFinding
 from rlguard.runtime import evidence
 from rlguard.runtime.errors import InputError
 from rlguard.runtime.record import FORMAT
+from rlguard.runtime.record_file import GAP_SUFFIX
 
 LONGEST_LINE = 4_000_000
 """Characters. A log folder may also hold somebody's dataset."""
@@ -27,7 +28,7 @@ def files_in(folder: str | os.PathLike[str]) -> Iterator[str]:
                 is_evidence = os.path.basename(folder) == evidence.FOLDER and not entry.name.startswith("rlguard-")
                 if entry.is_dir(follow_symlinks=False):
                     yield from files_in(entry.path)
-                elif entry.name.lower().endswith(".jsonl") and entry.is_file() and not is_evidence:
+                elif entry.name.lower().endswith((".jsonl", GAP_SUFFIX)) and entry.is_file() and not is_evidence:
                     yield entry.path
     except OSError:
         yield os.fspath(folder)
@@ -36,24 +37,32 @@ def files_in(folder: str | os.PathLike[str]) -> Iterator[str]:
 def merge(paths: Iterable[str]) -> Job:
     job = Job()
     for path in paths:
+        name = os.path.basename(path)
+        is_ours = name.startswith("rlguard-")
         try:
-            _read(path, job)
+            if not name.endswith(GAP_SUFFIX):
+                _read(path, job)
+            elif is_ours:
+                job.note_gap(name.rsplit(".", 2)[0])
         except OSError as error:
-            job.skip(f"{os.path.basename(path)}: {error.strerror}")
+            job.skip(f"{name}: {error.strerror}")
+            if is_ours:
+                job.note_gap(name)
     job.skipped.sort()
     return job
 
 
 def _read(path: str, job: Job) -> None:
     folder, name = os.path.split(path)
-    process, first_torn, torn = _Process(folder, job), 0, 0
+    processes: dict[object, _Process] = {}
+    first_torn = torn = 0
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(_lines(file), 1):
             if not line.strip():
                 continue
             try:
                 event = json.loads(line)
-                if not process.events and isinstance(event, dict) and "event" not in event and "format" not in event:
+                if not processes and isinstance(event, dict) and "event" not in event and "format" not in event:
                     job.skip(f"{name}: not an rlguard record")
                     return
                 if event["format"] > FORMAT:
@@ -61,12 +70,19 @@ def _read(path: str, job: Job) -> None:
                         f"{name} has record format {event['format']}, and this rlguard reads up to {FORMAT}; "
                         "upgrade rlguard"
                     )
+                process = processes.get(event.get("pid")) or _Process(folder, job)
                 process.take(event)
+                processes.pop(event.get("pid"), None)
+                processes[event.get("pid")] = process
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 first_torn, torn = first_torn or number, torn + 1
+            if len(processes) > MOST:  # the one that has been silent for longest has ended
+                processes.pop(next(iter(processes))).finish()
     if torn:
         job.skip(f"{name}: torn line {first_torn}" + f" and {torn - 1} more" * (torn > 1))
-    if process.events:
+        if any(process.mends_its_lines for process in processes.values()):
+            job.note_gap(name)
+    for process in processes.values():
         process.finish()
 
 
@@ -83,7 +99,8 @@ class _Process:
     """Counts are running totals, so the highest one stands."""
 
     def __init__(self, folder: str, job: Job) -> None:
-        self.events = 0
+        self.mends_its_lines = False
+        """A torn line then means that something is missing. Older records keep the verdicts that they had."""
         self._folder, self._job = folder, job
         self._findings: dict[str, MergedFinding] = {}
         self._calls: dict[str, tuple[str, int]] = {}
@@ -109,6 +126,7 @@ class _Process:
             finding = self._findings[str(event["id"])]
             finding.count = max(finding.count, int(event["count"]))
         elif kind == "start":
+            self.mends_its_lines = not str(event.get("rlguard", "0.1.")).startswith(("0.1.", "0.2."))
             self._rules_off = {rule for rule, action in event.get("rules", {}).items() if action == "off"}
         elif kind == "unwatched":
             self._unwatched[str(event["trainer"])] = str(event["reason"])
@@ -129,7 +147,6 @@ class _Process:
                     self._rules_checked.update(set(map(str, event["rules"])) - self._rules_off)
             if event["state"] == "failed":
                 self._failures[str(event["target"])] = str(event["reason"])
-        self.events += 1
 
     def finish(self) -> None:
         job = self._job

@@ -14,13 +14,16 @@ from typing import Any
 import rlguard
 from rlguard import supported
 from rlguard.cli._quiet import silenced
+from rlguard.rules.base import counted, listing
 from rlguard.runtime import agent, children, registry, releases, settings
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.log import printable
 
+_NO_IMPORT = "its module does not import here"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the state of each guard")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -74,7 +77,7 @@ def _guard(binding: Binding) -> dict[str, Any]:
     status = binding.status()
     state, reason = status.state, status.reason
     if state == "waiting":  # no run can use a module that does not import, so none goes unguarded
-        state, reason = "skipped", f"its module does not import here ({failure})"
+        state, reason = "skipped", f"{_NO_IMPORT} ({failure})"
     return {"target": status.target, "rules": list(status.rules), "state": state, "reason": reason}
 
 
@@ -97,10 +100,21 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     for framework in result["frameworks"]:
         version = (framework["version"] or "(version unknown)") if framework["installed"] else "not installed"
         yield f"{framework['name']}: {version}"
-        for guard in framework["guards"]:
-            yield f"  {guard['state']:<8}{guard['target']}  [{', '.join(guard['rules']) or 'no rule of its own'}]"
-            if guard["state"] != "active":
-                yield f"{'':<12}{guard['reason']}"
+        yield from _guards_in_short(framework["guards"])
     if not any(framework["installed"] for framework in result["frameworks"]):
         yield "No framework is installed here. Run this in the environment that trains."
     yield "Result: " + ("ok" if result["ok"] else "something that should be guarded is not")
+
+
+def _guards_in_short(guards: list[dict[str, Any]]) -> Iterator[str]:
+    """Count the targets that attach, and name what needs a look. --json has each guard."""
+    failed = {(each["target"], each["reason"]): None for each in guards if each["state"] == "failed"}
+    attached = {each["target"] for each in guards if each["state"] == "active"} - {target for target, _ in failed}
+    if guards:
+        yield f"  attached to {counted(len(attached), 'function')}"
+    yield from (f"  failed  {target}: {reason}" for target, reason in failed)
+    unimported: dict[str, dict[str, None]] = {}
+    for each in guards:
+        if each["reason"].startswith(_NO_IMPORT):
+            unimported.setdefault(each["reason"], {})[each["target"].partition(":")[0]] = None
+    yield from (f"  skipped {listing(list(modules), 2)}: {reason}" for reason, modules in unimported.items())

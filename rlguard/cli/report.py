@@ -10,7 +10,7 @@ from typing import Any
 
 from rlguard.cli import _fail_on, _output, _records
 from rlguard.cli._job import MOST, Job, MergedFinding
-from rlguard.rules.base import counted
+from rlguard.rules.base import counted, listing
 from rlguard.runtime.errors import InputError
 from rlguard.runtime.log import printable
 
@@ -38,7 +38,7 @@ def execute(options: argparse.Namespace) -> int:
         if not options.fail_on:
             raise
         _output.discard(sys.stdout)  # `report --fail-on any | head` must still give the verdict
-    return int(_fail_on.fails(job, options.fail_on))
+    return _fail_on.exit_code(job, options.fail_on)
 
 
 def as_json(job: Job) -> dict[str, Any]:
@@ -61,6 +61,7 @@ def as_json(job: Job) -> dict[str, Any]:
         "verified": job.verified,
         "failed_guards": dict(sorted(job.failures.items())),
         "unwatched_trainers": job.unwatched,
+        "gaps": sorted(job.gaps),
         "skipped": job.skipped + [f"lines in {job.more_skipped} more files"] * bool(job.more_skipped),
         "folded": job.folded,
     }
@@ -72,10 +73,11 @@ def as_text(job: Job, messages: bool) -> str:
 
 def lines(job: Job, messages: bool) -> Iterator[str]:
     ran = f"guards ran in {job.guarded_processes} of {job.processes} processes, on {counted(job.calls.total(), 'call')}"
+    lack = "the record has a gap" if job.gaps else "some guards failed or could not attach"
     yield {
         "findings": f"rlguard: found faults; {ran}",
         "clean": f"rlguard: guarded and clean; {ran}",
-        "partly-guarded": f"rlguard: no findings, but some guards failed or could not attach; {ran}",
+        "partly-guarded": f"rlguard: no findings, but {lack}; {ran}",
         "no-guard-ran": "rlguard: no guard ever ran, so nothing was checked; see `rlguard doctor`",
     }[job.verdict]
     if job.watched:
@@ -104,6 +106,8 @@ def lines(job: Job, messages: bool) -> Iterator[str]:
             yield from (f"    {line}" for line in first["message"].split("\n"))
     yield from (f"  partly guarded: {trainer}: {reason}" for trainer, reason in job.unwatched.items())
     yield from (f"  not guarded: {target}: {reason}" for target, reason in job.failures.items())
+    if job.gaps:
+        yield f"  gap: lines are missing from {listing(sorted(job.gaps))}, so findings may be too"
     yield from (f"  skipped {note}" for note in job.skipped[:10])
     if len(job.skipped) > 10:
         yield f"  skipped lines in {len(job.skipped) - 10 + job.more_skipped} more files"

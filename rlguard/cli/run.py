@@ -2,18 +2,17 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import shlex
-import signal
-import subprocess
+import shutil
 import tempfile
 
-from rlguard.cli import _fail_on, _records, report
+from rlguard.cli import _child, _fail_on, _records, report
 from rlguard.cli._output import remark
 from rlguard.runtime import children, settings
 from rlguard.runtime.errors import InputError
-
-_FORWARDED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+from rlguard.runtime.record_file import GAP_FOLDER
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
         raise InputError("no command; try `rlguard run -- python train.py`")
     if settings.switched_off(os.environ):
         remark("rlguard: RLGUARD is set to off, so this command runs unguarded")
-        return _run(command, dict(os.environ))
+        return _child.run(command, dict(os.environ))
     chosen = settings.resolve(os.environ, mode=options.mode, log_dir=options.log_dir)
     kept = bool(chosen.log_dir and _is_writable(chosen.log_dir))
     if chosen.evidence and not kept:
@@ -39,16 +38,20 @@ def execute(options: argparse.Namespace) -> int:
     with contextlib.ExitStack() as scratch:
         folder = chosen.log_dir = chosen.log_dir if kept else _temporary_folder(scratch)
         earlier = set(_records.files_in(folder)) if folder else set()
-        code = _run(command, children.variables_for(chosen))
+        gaps = _temporary_folder(scratch)
+        code = _child.run(command, children.variables_for(chosen) | ({GAP_FOLDER: gaps} if gaps else {}))
         try:
             if folder is None:
                 raise InputError("there is no folder in which a record can be written")
-            job = _records.merge(path for path in _records.files_in(folder) if path not in earlier)
+            markers = list(_records.files_in(gaps)) if gaps else []
+            _keep_gaps(markers, folder)
+            own = (path for path in _records.files_in(folder) if path not in earlier)
+            job = _records.merge(itertools.chain(own, markers))
         except InputError as error:  # the command's exit code matters more than the summary
             remark(f"rlguard: no summary{', so --fail-on cannot be decided' * bool(options.fail_on)}: {error}")
             return code or 2 * bool(options.fail_on)
     remark(*report.lines(job, messages=False), *[f"  details: rlguard report {shlex.quote(folder)}"] * kept)
-    return code or int(_fail_on.fails(job, options.fail_on))
+    return code or _fail_on.exit_code(job, options.fail_on)
 
 
 def _temporary_folder(scratch: contextlib.ExitStack) -> str | None:
@@ -68,38 +71,8 @@ def _is_writable(folder: str) -> bool:
     return True
 
 
-def _run(command: list[str], variables: dict[str, str]) -> int:
-    child: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def forward(number: int, _: object) -> None:
-        if child is None:
-            early.append(number)
-        elif not _terminal_sent(number):
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
-    with contextlib.ExitStack() as handlers:
-        for number in numbers:
-            if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's choice is inherited as it is
-                handlers.callback(signal.signal, number, signal.signal(number, forward))
-        try:
-            child = subprocess.Popen(command, env=variables, close_fds=False)
-        except OSError as error:
-            remark(f"rlguard run: cannot run {command[0]}: {error.strerror}")
-            raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
-        for number in early:
-            child.send_signal(number)
-        code = child.wait()
-    return code if code >= 0 else 128 - code
-
-
-def _terminal_sent(number: int) -> bool:
-    """Ctrl-C reaches the child directly, and a second one would cut its clean-up short."""
-    if signal.Signals(number).name not in ("SIGINT", "SIGQUIT"):
-        return False
-    try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+def _keep_gaps(markers: list[str], folder: str) -> None:
+    """Leave them in the log folder if that is back by now, so that a later report knows of them."""
+    for marker in markers:
+        with contextlib.suppress(OSError):
+            shutil.copy(marker, folder)

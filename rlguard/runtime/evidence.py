@@ -3,8 +3,6 @@
 Each process has a file for each rule, so nothing is locked.
 """
 
-import contextlib
-import errno
 import itertools
 import json
 import math
@@ -14,7 +12,7 @@ from typing import Any
 
 from rlguard.events import Event, Rollouts, Tokens
 from rlguard.rules.base import Fault, Source
-from rlguard.runtime import log, record, settings
+from rlguard.runtime import log, record, settings, signals
 from rlguard.runtime.host import Host
 
 FOLDER = "evidence"
@@ -66,14 +64,13 @@ class _File:
             with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(data)
         except OSError:
-            with contextlib.suppress(OSError):  # no reader opens a file with a torn line, or with none
+            with signals.suppress(OSError):  # no reader opens a file with a torn line, or with none
                 os.truncate(self.path, self.size) if self.size else os.remove(self.path)
             raise
         self.size += len(data)
 
 
 _files: dict[tuple[int, str, str], _File] = {}
-_given_up: set[str] = set()
 
 
 def warn_if_homeless() -> None:
@@ -85,7 +82,7 @@ def save(fault: Fault, finding: str, event: Event | None, source: Source | None,
     """Never raises, as the finding may be about to stop the run."""
     folder = settings.active.log_dir if settings.active else None
     warn_if_homeless()
-    if folder is None or folder in _given_up or record.current_file() is None:
+    if folder is None:
         return
     key = os.getpid(), folder, fault.rule.name
     file = _files.get(key) or _files.setdefault(key, _File(folder, fault.rule.name))
@@ -97,13 +94,12 @@ def save(fault: Fault, finding: str, event: Event | None, source: Source | None,
         limit = LIMIT if of_a_dataset else max(LIMIT // host.peers.size(), _LEAST)
         file.append((_line(fault.rule.name, finding, {"rank": rank, **row}) for row in rows if row), limit)
     except OSError as error:
-        _given_up.add(folder)
-        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if no_room:
-            record.expect_failure()
-        reason, more = error.strerror or type(error).__name__, ", and the record may end early" * no_room
-        log.notice(f"cannot save evidence in {folder} ({reason}); the guards stay on without it{more}")
+        signals.pass_on(error)
+        reason = error.strerror or type(error).__name__
+        text = f"cannot save evidence in {folder} ({reason}); the guards stay on, but its files will lack rows"
+        record.warn_of_folder(folder, text)
     except Exception as error:
+        signals.pass_on(error)
         file.full = True
         log.notice(f"no more evidence is saved for {fault.rule.name}: {log.describe_bug(error)}")
 
@@ -140,7 +136,6 @@ def reset() -> None:
     for file in _files.values():
         file.rows.restart()
     _files.clear()
-    _given_up.clear()
 
 
 def _rows_of(event: Event | None, fault: Fault, rank: int | None) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,4 @@
-"""The run's record: a JSON Lines file for each process. docs/record.md gives the format.
-
-Each event is one unbuffered append and takes no lock, so the file survives kill -9 and fork.
-"""
+"""The run's record: a JSON Lines file for each process. docs/record.md gives the format."""
 
 import atexit
 import json
@@ -9,17 +6,18 @@ import math
 import os
 import platform
 import sys
+import zlib
 from collections.abc import Callable
 from datetime import datetime, timezone
 
 from rlguard._version import __version__
-from rlguard.runtime import log, settings
+from rlguard.runtime import log, settings, signals
+from rlguard.runtime.record_file import RecordFile
 
 FORMAT = 1
 
-_files: dict[tuple[int, str], str] = {}
-_unwritable: set[str] = set()
-_foretold: set[str | None] = set()
+_files: dict[tuple[int, str], RecordFile] = {}
+_warned_of: set[str] = set()
 _behind: set["Tally"] = set()
 
 
@@ -57,47 +55,64 @@ def begin() -> None:
     """Note the settings. A new folder also hears of each guard and finding at its next count."""
     if current_file() is not None:
         _write_start()
-    else:
+    elif "--multiprocessing-fork" not in sys.orig_argv:  # a spawned worker does not know its parent yet
         _open()
     for tally in list(_behind):
         tally.write_again()
 
 
 def current_file() -> str | None:
-    folder = _folder()
-    return _files.get((os.getpid(), folder)) if folder else None
+    file = _current()
+    return file.path if file else None
 
 
 def write(event: str, **fields: object) -> None:
-    if path := current_file() or _open():
-        _append(path, event, fields)
+    if file := _current() or _open():
+        _append(file, _line(event, fields))
 
 
-def expect_failure() -> None:
-    """The user has been told that the disk is full."""
-    _foretold.add(_folder())
+def warn_of_folder(folder: str, text: str) -> None:
+    """A log folder that cannot be written costs one warning, whatever fails there."""
+    if folder not in _warned_of:
+        _warned_of.add(folder)
+        log.notice(text)
 
 
 @atexit.register
 def settle() -> None:
     for tally in list(_behind):
         tally.settle()
+    for (pid, _), file in list(_files.items()):
+        if pid == os.getpid() and file.is_behind:
+            _append(file)
 
 
 def _folder() -> str | None:
-    folder = settings.active.log_dir if settings.active else None
-    return None if folder in _unwritable else folder
+    return settings.active.log_dir if settings.active else None
 
 
-def _open() -> str | None:
+def _current() -> RecordFile | None:
     folder = _folder()
-    if folder is None:
+    return _files.get((os.getpid(), folder)) if folder else None
+
+
+def _open() -> RecordFile | None:
+    if (folder := _folder()) is None:
         return None
-    # Containers share host names and process ids, hence the random part.
-    name = f"rlguard-{platform.node()}-{os.getpid()}-{os.urandom(4).hex()}.jsonl"
-    _files[os.getpid(), folder] = os.path.join(folder, name)
+    _files[os.getpid(), folder] = RecordFile(os.path.join(folder, f"rlguard-{platform.node()}-{_writer()}.jsonl"))
     _write_start()
-    return current_file()
+    return _current()
+
+
+def _writer() -> str:
+    """Containers share host names and process ids, hence the random part.
+
+    A loader starts new workers for each epoch, so the workers of one parent share a file. They inherit its random key.
+    """
+    processes = sys.modules.get("multiprocessing.process")
+    if processes and (processes.parent_process() or getattr(processes.current_process(), "_inheriting", False)):
+        return f"{os.getppid()}-{zlib.crc32(processes.current_process().authkey):08x}-workers"
+    return f"{os.getpid()}-{os.urandom(4).hex()}"
 
 
 def _write_start() -> None:
@@ -105,7 +120,7 @@ def _write_start() -> None:
         write("start", rlguard=__version__, python=sys.version.split()[0], mode=active.mode, rules=active.rules)
 
 
-def _append(path: str, event: str, fields: dict[str, object]) -> None:
+def _line(event: str, fields: dict[str, object]) -> bytes:
     rank = os.environ.get("RANK", "")
     stamp = {
         "format": FORMAT,
@@ -115,16 +130,14 @@ def _append(path: str, event: str, fields: dict[str, object]) -> None:
         "pid": os.getpid(),
         "rank": int(rank) if rank.isdecimal() else None,
     }
-    line = (json.dumps(stamp | fields, default=str) + "\n").encode()
-    folder = os.path.dirname(path)
+    return (json.dumps(stamp | fields, default=str) + "\n").encode()
+
+
+def _append(file: RecordFile, *lines: bytes) -> None:
     try:
-        os.makedirs(folder, exist_ok=True)
-        # Opened each time: events are few, and the host may close descriptors that it does not know.
-        with open(path, "ab", buffering=0) as file:
-            if file.write(line) < len(line):
-                raise OSError("the disk is full")
+        file.write(*lines)
     except (OSError, ValueError) as error:
-        _unwritable.add(folder)
-        if folder not in _foretold:
-            lost = "a record" + " or evidence" * bool(settings.active and settings.active.evidence)
-            log.notice(f"cannot write the record in {folder} ({error}); the guards stay on, without {lost}")
+        signals.pass_on(error)
+        folder = os.path.dirname(file.path)
+        also = ", but evidence will be missing" if settings.active and settings.active.evidence else ""
+        warn_of_folder(folder, f"cannot write the record in {folder} ({error}); the guards stay on and try again{also}")
