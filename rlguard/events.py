@@ -56,6 +56,8 @@ def _frozen(value: Any) -> Any:
 class Event:
     step: Field[int | None] = Field()
     """The number under which the framework logs this step."""
+    trainer: Field[str] = Field("")
+    """What the summary calls the trainer, where a process may have several."""
     names: Field[Mapping[str, str]] = Field({})
     """This framework's spelling of what a message may name. It holds only the settings that apply to this run."""
     users_code: Field[str] = Field("")
@@ -195,6 +197,7 @@ class Tokens(Event):
     untrained_stop_ids: Field[Sequence[int]] = Field(())
     """Those that a frozen output layer cannot tell from another token, or from the mean of all."""
     embedding_size: Field[int | None] = Field()
+    frozen_embedding: Field[bool] = Field(False)
     unknown_ids: Field[Sequence[int]] = Field(())
     """The batch's ids, also in its padding, that are sure to reach an embedding which has no row for them."""
 
@@ -273,6 +276,10 @@ class EarlyRollouts(Rollouts):
     training: Field[bool] = Field(True)
 
 
+Gradient = Literal["sound", "huge", "not finite"]
+"""The values of a "huge" gradient are finite, and its norm overflows."""
+
+
 class Step(Event):
     """An optimizer step. The gap between the log-probs may come in one of its own, for a whole generation batch."""
 
@@ -284,6 +291,8 @@ class Step(Event):
     """Of this rank's rows."""
     gradient_norm: Field[float | None] = Field()
     """Before clipping. It is the same on every rank."""
+    gradient: Field[Gradient | None] = Field()
+    """As the update gets it, after clipping and the user's code. It is read only if the norm is not finite."""
     learning_rate: Field[float | None] = Field()
     skipped: Field[bool | None] = Field()
     """By the framework."""
@@ -304,11 +313,15 @@ class Step(Event):
 
 
 class Weights(Event):
-    """A look at the weights that an optimizer holds, on all ranks: after some steps, before a save, and at the end."""
+    """A look at the tensors that are trained or saved: after some steps, before a save, and at the end."""
 
     role: Field[str] = Field("model")
     occasion: Field[Literal["step", "save", "end"]] = Field("step")
     finite: Field[bool | None] = Field()
+    ruined: Field[str] = Field("")
+    """The name of a tensor that is not finite, if this rank knows one."""
+    trained_are_finite: Field[bool] = Field(False)
+    """Of a model that is not finite: only frozen tensors or buffers are at fault."""
     finite_at_start: Field[bool] = Field(True)
     moved: Field[bool | None] = Field()
     kept: Field[float | None] = Field()

@@ -22,3 +22,6 @@ SAVES = (
 )
 SUBMITS = ("ray.dashboard.modules.job.sdk:JobSubmissionClient.__init__",)
 """A job that is handed to a cluster would train there for real."""
+
+SEARCHES = ("optuna.", "hyperopt.", "ray.tune.", "transformers.hyperparameter_search")
+"""The modules that run the trials of a hyperparameter search. An exception in one trial would end them all."""

@@ -49,7 +49,7 @@ def test_what_is_not_lost_from_the_training_set_does_not_count():
     rlguard.install(max_loss="2%", rules="malformed-row=warn")
     start(dropped(50, "eval set"))
     start(idle(1, 2), malformed_row.found("text", [1, 2], malformed_row.NULL, 100))
-    start(identical(1, 2, 3), identical_pair.dropped_too_early(3, "loss", list))
+    start(identical(1, 2, 3), identical_pair.needed_after_all(3, "your own loss", list, teaches=True))
     rlguard.install(rules="dropped-rows=off")
     start(dropped(50))
     assert "raise" not in {each.action for each in rlguard.findings()}

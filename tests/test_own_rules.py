@@ -10,7 +10,7 @@ import rlguard
 from rlguard.events import Step
 from rlguard.rules.catalogue import RULES
 from rlguard.runtime import checks, policy, runs
-from rlguard.runtime.host import Host
+from rlguard.runtime.host import Host, Peers
 from tests import toy
 from tests.test_cli import cli
 
@@ -296,3 +296,39 @@ def test_a_rule_that_rays_workers_will_lack_is_named(packages, plugin, caplog):
     ray.init()
     (line,) = caplog.messages
     assert "no plug-in declares acme/in-the-script," in line
+
+
+class TwoRanks(Peers):
+    def __init__(self):
+        self.waits = []
+
+    def speaks(self, about, rank_0_first=True):
+        self.waits.append(rank_0_first)
+        return True
+
+
+@pytest.mark.parametrize(
+    ("event", "field", "alike"),
+    [
+        (Step(gradient_norm=1.0), "gradient_norm", True),
+        (Step(gradient_norm=1.0, loss=1.0), "loss", False),
+        (Step(gradient_norm=1.0, number=1), "number", False),
+        (rlguard.Tokens(ids=[[1]]), "ids", False),
+        (rlguard.Rollouts(rewards=[1.0], groups=[0]), "rewards", False),
+        (rlguard.Setup(rows=None, steps=1), "steps", True),
+    ],
+)
+def test_a_fault_counts_as_every_ranks_only_if_they_all_see_the_same(event, field, alike):
+    rlguard.install()
+    rlguard.rule(NAME, on=type(event))(lambda event: getattr(event, field) and rlguard.Fault("here"))
+    run, peers = runs.Run(), TwoRanks()
+    checks.dispatch(event, {}, policy.Scene("a test", run, Host(peers), event=event))
+    assert (run.counts.alike[NAME], run.counts.apart[NAME], peers.waits) == (alike, not alike, [alike])
+
+
+def test_a_step_with_both_a_norm_and_a_gap():
+    rlguard.install()
+    seen = []
+    rlguard.rule(NAME, on=Step)(lambda step: seen.append((step.gradient_norm, step.absolute_gap, step.log_prob_gap)))
+    checks.dispatch(Step(gradient_norm=1.0, absolute_gap=0.01), {}, policy.Scene("a test", runs.Run(), Host()))
+    assert seen == [(1.0, 0.01, None)]

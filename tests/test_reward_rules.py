@@ -140,3 +140,20 @@ def test_steps_that_may_have_a_signal(fields):
 
 def test_a_streak_starts_again_with_the_step_numbers():
     assert faults(no_signal, *(FLAT | {"step": step} for step in [*range(9), *range(9)])) == []
+
+
+UNSCORED, SCORED = {"rewards": [NAN, NAN], "unscored": [True, True]}, {"rewards": [0.0, 1.0]}
+
+
+@pytest.mark.parametrize(
+    ("batches", "actions"),
+    [
+        ([UNSCORED] * 5, ["raise"]),
+        ([SCORED, *[UNSCORED] * 6, SCORED, *[UNSCORED] * 4], ["warn"] * 2),
+        ([SCORED, *[UNSCORED] * 50], ["warn"] * 45 + ["raise"]),
+        ([UNSCORED | {"step": step} for step in range(100, 106)], ["warn"] * 2),
+    ],
+    ids=["never usable", "an outage", "a long outage", "resumed in an outage"],
+)
+def test_a_judge_that_is_down(batches, actions):
+    assert [fault.default for fault in faults(non_finite_reward, *batches)] == actions

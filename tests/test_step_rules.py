@@ -43,6 +43,43 @@ def test_a_huge_gradient_and_a_nan_loss_with_no_known_gradient_are_left_alone():
     assert not faults(non_finite_step.check, [Step(gradient_norm=1e30, loss=1e30), Step(loss=math.nan)] * 9)
 
 
+def test_each_model_has_a_streak_of_its_own():
+    steps = [Step(role="policy", gradient_norm=math.nan, skipped=True), Step(role="critic", gradient_norm=1.0)] * 5
+    assert [at for at, fault in faults(non_finite_step.check, steps) if fault.default == "raise"] == [9]
+    both = [Step(role=role, gradient_norm=math.nan, skipped=True) for role in ("policy", "critic")] * 4
+    assert {fault.default for _, fault in faults(non_finite_step.check, both)} == {"warn"}
+
+
+def test_a_streak_ends_with_its_call_of_train():
+    steps = [Step(number=number, gradient_norm=math.nan, can_skip=True) for number in (1, 2, 3, 4)] * 2
+    assert all(fault.request for _, fault in faults(non_finite_step.check, steps))
+
+
+@pytest.mark.parametrize(
+    ("norm", "gradient", "words", "skips"),
+    [
+        (math.nan, "not finite", "gradient is not finite", True),
+        (math.inf, None, "a value is infinite, or so large that the norm overflows", True),
+        (math.inf, "huge", "its values are finite", True),
+        (math.inf, "sound", "clipping has made it 0", False),
+    ],
+)
+def test_the_gradient_is_judged_as_the_update_gets_it(norm, gradient, words, skips):
+    ((_, fault),) = faults(non_finite_step.check, [Step(gradient_norm=norm, gradient=gradient, can_skip=True)])
+    assert words in f"{fault.what} {fault.cause}" and bool(fault.request) == skips
+    assert ("not finite" in fault.what) == math.isnan(norm)
+
+
+def test_a_gradient_that_the_user_has_mended_is_sound():
+    assert not faults(non_finite_step.check, [Step(gradient_norm=math.nan, gradient="sound")] * 9)
+
+
+@pytest.mark.parametrize(("skipped", "occasion", "warns"), [(9, "end", True), (8, "end", False), (9, "save", False)])
+def test_a_loss_scaler_that_leaves_no_step(skipped, occasion, warns):
+    weights = Weights(finite=True, steps=9, skipped=skipped, skipped_by_scaler=skipped, occasion=occasion)
+    assert [fault.default for _, fault in faults(non_finite_step.check_weights, [weights])] == ["warn"] * warns
+
+
 STILL = {"moved": False, "finite": True, "steps": 20, "full_rate_steps": 20, "highest_rate": 1e-5, "any_gradient": True}
 
 
@@ -68,8 +105,14 @@ def test_when_a_standstill_counts(fields, warns):
 
 @pytest.mark.parametrize(
     ("base", "rates", "full"),
-    [(4, [0, 1, 2, 4, 1], "00111"), (4, [0, 0, 1, 1], "0000"), (4, [1, 0.9], "01"), (None, [1, 2, 3, 3], "1001")],
-    ids=["warm-up and decay", "held for a batch", "resumed late", "no base"],
+    [
+        (4, [0, 1, 2, 4, 1], "00111"),
+        (4, [0, 0, 1, 1], "0000"),
+        (4, [1, 0.9, 0.8], "000"),
+        (4, [0.1, 0.2, 0.15], "001"),
+        (None, [1, 2, 3, 3], "1001"),
+    ],
+    ids=["warm-up and decay", "held for a batch", "resumed late", "a peak below the base", "no base"],
 )
 def test_when_the_warm_up_is_over(base, rates, full):
     seen, found = Rates(), ""
@@ -112,6 +155,7 @@ def test_stale_weights_are_named_after_five_batches(stale):
         ({"top_k": 50}, False),
         ({"top_p": 0.9}, False),
         ({"temperature": 0.1}, False),
+        ({"temperature": 1.3}, False),
     ],
 )
 def test_which_sampling_moves_the_engines_log_probs(settings, plain):
@@ -133,6 +177,34 @@ def test_a_collapse_is_reported_again_after_each_relapse():
     live, flat = [batch(*[True, False] * 8)] * 20, [batch(*[False] * 16)] * 11
     found = faults(no_signal.check, (live + flat) * 2)
     assert [(at, fault.variant) for at, fault in found] == [(30, ""), (31, ""), (61, "relapse 1"), (62, "relapse 1")]
+
+
+def tied(*rewards):
+    return Rollouts(
+        rewards=[each for each in rewards for _ in "ab"], groups=sorted([*range(len(rewards))] * 2), baseline="group"
+    )
+
+
+@pytest.mark.parametrize(
+    ("rewards", "mastered"),
+    [([1.0] * 16, True), ([1.0] * 15 + [0.0], True), ([1.0, 0.0] * 8, False), ([0.5] * 16, False)],
+    ids=["at the top", "but for one prompt", "half are always wrong", "in the middle"],
+)
+def test_a_mastered_task_is_routine(rewards, mastered):
+    found = faults(no_signal.check, [batch(*[True] * 16)] * 20 + [tied(*rewards)] * 12)
+    assert {(fault.routine, "mastered" in fault.what) for _, fault in found} == {(mastered, mastered)}
+
+
+def test_a_collapse_after_mastery_and_a_reward_that_never_varied_are_not():
+    found = faults(no_signal.check, [batch(*[True] * 16)] * 20 + [tied(*[1.0] * 16)] * 12 + [tied(*[0.0] * 16)] * 3)
+    assert found[0][1].routine and not found[-1][1].routine
+    assert not faults(no_signal.check, [tied(1.0, 1.0)] * 10)[0][1].routine
+
+
+@pytest.mark.parametrize(("first", "words"), [(1, "the first 10 batches"), (21, "the 10 batches of steps 21 to 30")])
+def test_a_constant_reward_is_given_with_its_steps(first, words):
+    events = [Rollouts(step=first + at, groups=[0, 0], extra_scores={"format": [1.0, 1.0]}) for at in range(10)]
+    assert faults(dead_reward.check, events)[0][1].what.endswith(words)
 
 
 def test_a_sparse_run_that_collapses_is_reported_later():

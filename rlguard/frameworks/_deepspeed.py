@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from rlguard.frameworks import _optimizers
 from rlguard.frameworks._progress import Progress
 from rlguard.rules.repairs import Edits, remove_item, set_item
 from rlguard.runtime.call import Call
@@ -33,13 +34,17 @@ UPDATES = _targets(f"{_STAGE_2}.{_UPDATE}", f"{_STAGE_3}.{_UPDATE}")
 
 def at_step(call: Call, progress: Progress, **fields: Any) -> Steps:
     engine = call.instance
-    scaled = bool(engine.fp16_enabled())
-    call.notes.update(progress=progress, norms=[], fields=fields | {"scaled": scaled})
+    # `torch_autocast` in float16 brings torch's scaler, which skips and rescales inside the update.
+    scaler = vars(engine.optimizer).get("torch_autocast_gradscaler") or vars(engine).get("torch_autocast_z0_gradscaler")
+    scaled = bool(engine.fp16_enabled() or scaler)
+    before_update = fields | {"scaled": scaled, "users_code": lambda: _optimizers.users_code(engine.optimizer)}
+    call.notes.update(progress=progress, norms=[], scaler=scaler, fields=before_update)
     progress.prepare()
     yield RUN
     if "outcome" in call.notes:
         norm, skipped = call.notes["outcome"]
-        progress.count(norm, skipped=skipped)
+        overflowed = bool(scaler) and not math.isfinite(norm or 0.0)
+        progress.count(norm, skipped=skipped or overflowed, scaled=overflowed)
         return
     # After a skip, the engine's norm is that of the step before.
     norm = engine.get_global_grad_norm() if engine.was_step_applied() else math.nan
@@ -51,6 +56,8 @@ def at_norms(call: Call) -> Steps:
     yield RUN
     if call.outer and "norms" in call.outer.notes:
         norms, scale = call.result if isinstance(call.result, list) else [call.result], call.instance.loss_scale
+        if scaler := call.outer.notes["scaler"]:
+            scale *= scaler.get_scale()
         call.outer.notes["norms"] += norms if scale == 1 else [each / scale for each in norms]
 
 

@@ -1,6 +1,5 @@
 """A model's input embedding and output layer, and the ids that they cannot serve."""
 
-import contextlib
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 from rlguard.frameworks import _vocabulary, _weights
 from rlguard.rules import unknown_token
 from rlguard.rules.base import Fault
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.targets import Target
 
@@ -32,6 +32,7 @@ def fields(model: Any, processor: Any, batch: Any, *, as_it_is: bool) -> dict[st
     certain = as_it_is and type(model).__module__.startswith(("transformers.models.", "openrlhf."))
     return {
         "embedding_size": lambda: size(model),
+        "frozen_embedding": lambda: _is_frozen(model),
         "unknown_ids": lambda: beyond(model, batch, size(model)) if certain else (),
         "untrained_stop_ids": lambda: _untrained(model, tokenizer, stops),
     }
@@ -48,12 +49,12 @@ def innermost(model: Any) -> Any:
 def size(model: Any) -> int | None:
     from torch.nn import Embedding
 
-    with contextlib.suppress(AttributeError, NotImplementedError):
+    with signals.suppress(AttributeError, NotImplementedError):
         tables = [each for each in model.get_input_embeddings().modules() if isinstance(each, Embedding)]
-        # Under ZeRO-3 the weight is empty. After a resize by hand, it alone is right.
-        return max(
-            (max(each.num_embeddings, len(each.weight) * (each.weight.ndim == 2)) for each in tables), default=None
-        )
+        # Under ZeRO-3 the weight is empty. After a resize by hand, it alone is right. Tensor parallelism leaves each
+        # rank a part of both, and then only the config knows.
+        sizes = [max(each.num_embeddings, len(each.weight) * (each.weight.ndim == 2)) for each in tables]
+        return max(*sizes, _configured_size(model)) if sizes else None
     return None
 
 
@@ -83,15 +84,27 @@ class LateIds:
         if not is_index_error(call.error) or model is None or tokenizer is None or not (rows := size(model)):
             return None
         ids = beyond(model, [ids for batch in self._batches for ids in _ids_in(batch) if ids.is_cpu], rows)
-        return (
-            unknown_token.found(ids, rows, len(tokenizer), _vocabulary.special_tokens(tokenizer), names)
-            if ids
-            else None
-        )
+        if not ids:
+            return None
+        special_tokens = _vocabulary.special_tokens(tokenizer)
+        return unknown_token.found(ids, rows, len(tokenizer), special_tokens, names, frozen=_is_frozen(model))
 
 
 def is_index_error(error: Exception | None) -> bool:
     return isinstance(error, (IndexError, RuntimeError)) and bool(_INDEX_ERROR.search(str(error)))
+
+
+def _configured_size(model: Any) -> int:
+    """0 if the config has no vocabulary, or several."""
+    with signals.suppress(AttributeError, ValueError):
+        return int(model.config.get_text_config().vocab_size or 0)
+    return 0
+
+
+def _is_frozen(model: Any) -> bool:
+    """Whether the input embedding has weights of its own, and none is trained."""
+    parameters = list(model.get_input_embeddings().parameters())
+    return bool(parameters) and not any(each.requires_grad for each in parameters)
 
 
 def _ids_in(batch: Any) -> Iterator[Any]:
@@ -110,13 +123,15 @@ def _untrained(model: Any, tokenizer: Any, stops: Sequence[int]) -> list[int]:
     import torch
 
     head = model.get_output_embeddings()
-    if head is None or any(each.requires_grad for each in head.parameters()):
-        return []
     weight: Any = getattr(head, "weight", None)
-    parts = _weights.readable([weight]) if weight is not None else None
-    if not parts or parts[0].ndim != 2 or parts[0].shape != weight.shape or not hasattr(head, "in_features"):
+    # FSDP may have taken the parameter, and left a view that does not say whether it is trained.
+    if not isinstance(weight, torch.nn.Parameter) or any(each.requires_grad for each in head.parameters()):
         return []
-    rows = parts[0]
+    rows = _weights.readable(weight)
+    if rows is None or rows.ndim != 2 or rows.shape != weight.shape or not hasattr(head, "in_features"):
+        return []
+    if len(rows) < _configured_size(model):  # a rank's part of it
+        return []
     others = {*_vocabulary.special_tokens(tokenizer), *range(len(tokenizer), len(rows))} - set(stops)
     spread = rows[:: max(1, len(rows) // _MOST_ROWS)].float()
     mean = rows.mean(dim=0).float()

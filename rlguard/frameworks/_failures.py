@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
+from rlguard.rules.failed_rollout import INSTALLED
+
 Frame = tuple[str, object, str]
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (\S+)$', re.M)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -32,7 +34,7 @@ def describe(error: BaseException, threads: Mapping[str, str] = MappingProxyType
     if kind == "TimeoutError" and frames[-1][2] in threads:
         return f"{kind} in {threads[frames[-1][2]]}"
     path, line, function = ([frame for frame in frames if not _is_installed(frame[0])] or frames)[-1]
-    return f"{kind} at {os.path.basename(path)}:{line} in {function}"
+    return f"{kind} at {os.path.basename(path)}:{line} in {function}" + (INSTALLED if _is_installed(path) else "")
 
 
 def _remote_frames(error: BaseException) -> list[Frame]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-_NEAR_TEMPERATURES = (0.5, 1.5)
-"""An engine may report log-probs from before the temperature. Up to here, that stays below the rule's limits."""
+_NEAR_TEMPERATURES = (0.5, 1.1)
+"""An engine may report log-probs from before the temperature. Up to here, that stays far below the rule's limits."""
 
 
 def between(engine: Any, trainer: Any, mask: Any) -> dict[str, float | None]:

@@ -66,8 +66,9 @@ def _own_weights(head: Any) -> list[Any]:
 
 
 def _first_values(head: Any) -> list[float]:
-    parts = _weights.readable(_own_weights(head)[:1])
-    return parts[0].reshape(-1)[:_VALUES].tolist() if parts else []
+    weights = _own_weights(head)
+    part = _weights.readable(weights[0]) if weights and weights[0].numel() else None  # ZeRO-3 leaves it empty
+    return [] if part is None else list(part.reshape(-1)[:_VALUES].tolist())
 
 
 def _is_same(before: list[float], now: list[float]) -> bool:

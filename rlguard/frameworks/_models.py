@@ -12,7 +12,7 @@ def fields(model: Any, optimizer: Any, reference: Any = None) -> dict[str, Any]:
         "reference_model": reference,
         "optimizer": lambda: settings_of(optimizer),
         # FSDP and prompt tuning may keep a trained tensor where the model does not list it.
-        "trainable": len(trainable) or len(_weights.held_by(optimizer)),
+        "trainable": len(trainable) or sum(each.requires_grad for each in _weights.held_by(optimizer)),
         "has_adapter": lambda: has_adapter(model),
         "shared_with_reference": lambda: _shared(trainable, reference),
     }
@@ -39,5 +39,5 @@ def _shared(trainable: dict[str, Any], reference: Any) -> list[str]:
 
 def _place(parameter: Any) -> object:
     """Two parameters may be made on one tensor."""
-    parts = _weights.readable([parameter])
-    return (parts[0].device, parts[0].data_ptr()) if parts else id(parameter)
+    part = _weights.readable(parameter)
+    return (part.device, part.data_ptr()) if part is not None and part.numel() else id(parameter)

@@ -6,6 +6,7 @@ from typing import Any
 from rlguard.frameworks import _callers
 from rlguard.rules import dtype_mismatch, empty_batch
 from rlguard.rules.base import Fault
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import Steps
 
@@ -31,6 +32,7 @@ def one_dtype(rows: Sequence[Any]) -> bool:
         for row in rows:
             if row.dtype is not dtype:
                 return False
-    except (AttributeError, IndexError):
+    except (AttributeError, IndexError) as error:
+        signals.pass_on(error)
         return False
     return True

@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from rlguard.events import Step, Weights
+from rlguard.events import Gradient, Step, Weights
 from rlguard.frameworks import _weights
 from rlguard.frameworks._rates import Rates
+from rlguard.frameworks._tensors import Look, Tensors
 from rlguard.rules import frozen_weights, lost_update
 from rlguard.rules.repairs import Plan, Remedy
 from rlguard.runtime import own_rules
-from rlguard.runtime.guard import Emit, Steps
+from rlguard.runtime.guard import Emit, Steps, Unwatched
 from rlguard.runtime.host import Peers
 
 _EARLY_LOOKS = (1, 2, 4, 8, 16, 32, 64)
@@ -29,11 +30,23 @@ _MILLION = 10**6
 
 
 class Progress:
-    def __init__(self, optimizer: Any, peers: Peers, *, role: str = "model", from_rewards: bool = False) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        peers: Peers,
+        model: Any = None,
+        *,
+        trainer: str = "",
+        role: str = "model",
+        from_rewards: bool = False,
+    ) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.losses: deque[Any] = deque(maxlen=4096)
         """Those of this step's micro-batches, as the parts of a sum."""
-        self._peers, self._role, self._from_rewards = peers, role, from_rewards
+        self._pieces = [
+            weakref.ref(each) for each in (model if isinstance(model, list) else [model]) if each is not None
+        ]
+        self._peers, self._trainer, self._role, self._from_rewards = peers, trainer, role, from_rewards
         self._basic, self._rates = weakref.ref(_weights.basic(optimizer)), Rates()
         self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
         self._any_gradient: bool | None = None
@@ -42,13 +55,13 @@ class Progress:
         self._settled, self._sound_at = False, 0.0
         self._sample: _weights.Sample | None = None
         self._kept: Any = None
-        parts = self._parts() or []
-        self._half_precision, self._adam = _weights.half_precision(parts), _weights.is_adam(optimizer)
-        self._sizes = [each.numel() for each in parts]
-        self._start = (_weights.checksums(parts), _weights.faults(parts)) if parts else None
+        trained = (_weights.readable(each) for each in _weights.held_by(optimizer) if each.requires_grad)
+        self._half_precision = _weights.half_precision([each for each in trained if each is not None])
+        self._adam = _weights.is_adam(optimizer)
+        self._tensors = Tensors(optimizer, self._model())
 
     def passes(self, norm: Any) -> bool:
-        """Counts a sound step of a run that is known to learn, which needs no event. False for any other step."""
+        """Count a sound step of a run that is known to learn, which needs no event. False for any other step."""
         if not self._settled or self._due or not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
             return False
         self.losses.clear()
@@ -57,23 +70,31 @@ class Progress:
         return True
 
     def prepare(self) -> None:
-        """Just before the optimizer's update."""
+        """Call this just before the optimizer's update."""
         self._rates.note(self._basic())
         measuring = self._full_rate_steps < lost_update.STEPS and self._rates.is_full
         self._sample = _weights.Sample(self.optimizer()) if measuring and self._half_precision and self._adam else None
 
     def before_update(
-        self, norms: Sequence[Any], skip: Plan, **fields: Any
+        self, norms: Sequence[Any], skip: Plan, *, has_gradient: bool = False, **fields: Any
     ) -> Generator[Any, bool, tuple[float | None, bool]]:
-        """`norms` are those of the gradient's parts. Gives the whole norm, and whether rlguard skips the update."""
-        norm, loss, measured = self._read(norms)
-        if measured is not None:
-            yield self._look("step", measured, urgent=norm is not None and not math.isfinite(norm))
-        step = self._step(self._steps + 1, norm, loss, skipped=False, can_skip=not self._vain_waits, **fields)
-        return norm, (yield Emit(step, {Remedy.SKIP: lambda _: skip()}))
+        """Judge the step from the norms of the gradient's parts. Return the norm, and whether rlguard skips the update.
+
+        With `has_gradient`, the optimizer's tensors hold the gradient that the update is about to get.
+        """
+        norm, loss = self._read(norms)
+        if norm == 0 and has_gradient and not self._finds_a_gradient():
+            norm = None  # the update has been made in the backward pass
+        bad = norm is not None and not math.isfinite(norm)
+        yield from self._look_if_due(norm, loss)
+        gradient = self._gradient() if bad and has_gradient else None
+        can_skip = not self._vain_waits
+        step = self._step(self._steps + 1, norm, loss, gradient=gradient, skipped=False, can_skip=can_skip, **fields)
+        skipped = yield Emit(step, {Remedy.SKIP: lambda _: skip()})
+        return None if gradient == "sound" else norm, skipped
 
     def count(self, norm: float | None, *, skipped: bool, scaled: bool = False) -> None:
-        """Just after the update, or in its place."""
+        """Call this just after the update, or in its place."""
         sample, self._sample = self._sample, None
         self._steps += 1
         self._due = self._is_time_to_look()
@@ -97,22 +118,89 @@ class Progress:
         self, norms: Sequence[Any], *, skips: bool | None, scaled: bool = False, silent: bool = False, **fields: Any
     ) -> Steps:
         """For a framework that does not wait. It `skips` a gradient that is not finite. `silent` gives no Step."""
-        norm, loss, measured = self._read(norms)
+        norm, loss = self._read(norms)
         bad = norm is not None and not math.isfinite(norm)
         self.count(norm, skipped=bad and skips is not False, scaled=scaled)
-        if measured is not None:
-            look = self._look("step", measured)
-            yield look
-            if bad and look.event.finite is False:  # type: ignore[attr-defined]
-                skips = None  # DeepSpeed without ZeRO counts such a step as skipped, and applies it
+        if (yield from self._look_if_due(norm, loss)) is False and bad:
+            skips = None  # DeepSpeed without ZeRO counts such a step as skipped, and applies it
         if not silent:
             yield Emit(self._step(self._steps, norm, loss, skipped=skips and bad, scaled=scaled, **fields))
 
-    def look(self, occasion: str) -> Emit:
-        return self._look(occasion, _weights.to_host(self._measure()))
+    def look(self, occasion: str, *, urgent: bool = False) -> Generator[Any, bool, bool | None]:
+        """Look at the weights together with the other ranks. Return whether they are finite, if that is known."""
+        own = self._tensors.look(self.optimizer(), self._model())
+        along, whole = (0.0, 0.0) if self._kept is None else self._kept.tolist()
+        share = along / whole if whole else math.nan
+        kept = [round(max(share, 0) * _MILLION), 1] if math.isfinite(share) else [0, 0]
+        flags = [own.ruined is not None, own.trained_is_ruined, self._tensors.ruined_at_start, own.moved]
+        counts = [own.trained, own.compared, own.unreadable]
+        sums, complete = self._add_up("weights", [*flags, *counts, *kept], urgent)
+        ruined, trained_is_ruined, ruined_at_start, moved, trained, compared, unreadable, shares, sharing = sums
+        self._moved |= bool(moved)
+        known = complete and trained > 0 and not unreadable
+        if complete and not known and (unreadable or self._any_gradient is not None):
+            yield Unwatched(type(self._basic()), "its weights cannot be read where they lie, so they are not checked")
+        finite = False if ruined or flags[0] else known or None  # this rank may have come too late to be counted
+        yield self._event(
+            occasion,
+            own,
+            finite=finite,
+            trained_are_finite=not (trained_is_ruined or own.trained_is_ruined),
+            finite_at_start=not ruined_at_start,
+            moved=self._moved if self._moved or (known and compared == trained) else None,
+            kept=shares / sharing / _MILLION if sharing else None,
+        )
+        return finite
+
+    def look_alone(self, occasion: str, model: Any = None) -> Steps:
+        """For a call that other ranks may not make. This rank knows only its part, so a sound one gives no event."""
+        own = self._tensors.look(self.optimizer(), self._model() if model is None else model)
+        if own.ruined is not None:
+            at_start = not self._tensors.ruined_at_start
+            yield self._event(
+                occasion, own, finite=False, trained_are_finite=not own.trained_is_ruined, finite_at_start=at_start
+            )
+
+    def _look_if_due(self, norm: float | None, loss: float | None) -> Generator[Any, bool, bool | None]:
+        bad, due, self._due = norm is not None and not math.isfinite(norm), self._due, False
+        if due or bad:
+            return (yield from self.look("step", urgent=bad))
+        if norm is None and not math.isfinite(loss or 0.0):  # with no gradient to judge, that is the only sign
+            yield from self.look_alone("step")
+        return None
+
+    def _model(self) -> list[Any]:
+        return [each() for each in self._pieces]
+
+    def _finds_a_gradient(self) -> bool:
+        in_model = (tensor for piece in self._model() if piece is not None for tensor in piece.parameters())
+        return any(each.grad is not None for each in (*_weights.held_by(self.optimizer()), *in_model))
+
+    def _gradient(self) -> Gradient | None:
+        """The user's code, or clipping itself, may have changed it since its norm was taken."""
+        faults = _weights.gradient_faults(_weights.held_by(self.optimizer()))
+        (unreadable, not_finite, huge), complete = self._add_up("gradient", faults, urgent=not self._vain_waits)
+        if not_finite:
+            return "not finite"
+        return None if unreadable or not complete else "huge" if huge else "sound"
+
+    def _add_up(self, about: str, numbers: Sequence[int], urgent: bool) -> tuple[list[int], bool]:
+        patience = _PATIENCE if urgent or self._vain_waits < _MOST_WAITS else 0.0
+        sums, complete = self._peers.add_up(about, list(map(int, numbers)), patience)
+        self._vain_waits = 0 if complete else self._vain_waits + 1
+        return sums, complete
 
     def _is_time_to_look(self) -> bool:
         return self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
+
+    def _read(self, norms: Sequence[Any]) -> tuple[float | None, float | None]:
+        """Fetch the norm and the loss with one sync."""
+        numbers = _weights.to_host([*norms, *self.losses])
+        self.losses.clear()
+        sizes, losses = numbers[: len(norms)], numbers[len(norms) :]
+        # DeepSpeed gives -1 for a norm that is not finite.
+        norm = math.hypot(*(math.nan if each < 0 else each for each in sizes)) if sizes else None
+        return norm, sum(losses) if losses else None
 
     def _step(self, number: int, norm: float | None, loss: float | None, **fields: Any) -> Step:
         return Step(
@@ -125,50 +213,12 @@ class Progress:
             **fields,
         )
 
-    def _read(self, norms: Sequence[Any]) -> tuple[float | None, float | None, list[float] | None]:
-        """The norm, the loss and a look that is due, with one sync for all."""
-        losses, due = len(self.losses), self._due
-        numbers = _weights.to_host([*norms, *self.losses, *(self._measure() if due else ())])
-        self.losses.clear()
-        self._due, end = False, len(norms) + losses
-        # DeepSpeed gives -1 for a norm that is not finite.
-        norm = math.hypot(*(math.nan if each < 0 else each for each in numbers[: len(norms)])) if norms else None
-        measured = numbers[end:] if due else None
-        if not due and norm is not None and not math.isfinite(norm):
-            measured = _weights.to_host(self._measure())
-        return norm, sum(numbers[len(norms) : end]) if losses else None, measured
-
-    def _parts(self) -> list[Any] | None:
-        return _weights.readable(_weights.held_by(self.optimizer()))
-
-    def _measure(self) -> list[Any]:
-        """Four flags: ruined, ruined at the start, moved, and not comparable. Then the two sums behind `kept`."""
-        parts = self._parts()
-        if not parts or self._start is None:
-            return []
-        sums, (nans, infinities) = self._start
-        faults = _weights.faults(parts).to(nans.device)
-        # A model may have a constant infinity, as a mask does.
-        ruined = (faults[0] > 0) | (faults[1] > infinities)
-        same_form = self._sizes == [each.numel() for each in parts]
-        moved = self._moved or (same_form and (_weights.checksums(parts).to(sums.device) != sums).any())
-        return [ruined, nans > 0, moved, not same_form, *((0.0, 0.0) if self._kept is None else self._kept)]
-
-    def _look(self, occasion: str, measured: Sequence[float], *, urgent: bool = False) -> Emit:
-        *flags, along, whole = measured or [False, False, False, True, 0, 0]
-        share = along / whole if whole else math.nan
-        kept = [round(max(share, 0) * _MILLION), 1] if math.isfinite(share) else [0, 0]
-        patience = _PATIENCE if urgent or self._vain_waits < _MOST_WAITS else 0.0
-        sums, complete = self._peers.add_up("weights", [*map(int, [*flags, bool(measured)]), *kept], patience)
-        ruined, ruined_at_start, moved, unknown, seen, shares, sharing = sums
-        self._vain_waits = 0 if complete else self._vain_waits + 1
-        self._moved, known = bool(moved), bool(seen) and complete
+    def _event(self, occasion: str, own: Look, **fields: Any) -> Emit:
         weights = Weights(
+            trainer=self._trainer,
             role=self._role,
             occasion=occasion,
-            finite=False if ruined or flags[0] else known or None,  # this rank may have come too late to be counted
-            finite_at_start=not ruined_at_start,
-            moved=self._moved if moved or (known and not unknown) else None,
+            ruined=own.ruined or "",
             half_precision=self._half_precision,
             adam=self._adam,
             steps=self._steps,
@@ -180,6 +230,6 @@ class Progress:
             highest_rate=self._rates.highest,
             base_rate=self._rates.base,
             from_rewards=self._from_rewards,
-            kept=shares / sharing / _MILLION if sharing else None,
+            **fields,
         )
         return Emit(weights)

@@ -10,7 +10,7 @@ class Rates:
     highest: float | None = None
     base: float | None = None
     is_full = True
-    _has_fallen = False
+    _has_risen = _has_peaked = False
 
     def note(self, optimizer: Any) -> None:
         groups, before = getattr(optimizer, "param_groups", ()), self.now
@@ -21,9 +21,11 @@ class Rates:
         if before is None:
             self.base = _highest(groups, "initial_lr")
         self.highest = max(now, self.highest or 0.0)
-        self._has_fallen |= before is not None and now < before
+        self._has_risen |= before is not None and now > before
+        # A rate that only falls from far below its base is that of a run which has resumed late in its decay.
+        self._has_peaked |= before is not None and now < before and (self._has_risen or self.is_full)
         # Without a base to go by, a rate that rises is still warming up.
-        self.is_full = self._has_fallen or (now >= self.base / 2 if self.base else before is None)
+        self.is_full = self._has_peaked or (now >= self.base / 2 if self.base else before is None)
 
 
 def _highest(groups: Any, key: str) -> float | None:

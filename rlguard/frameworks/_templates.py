@@ -1,11 +1,11 @@
 """What a chat template does, seen on a chat of rlguard's own, and which rows are compared with their answers."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from rlguard.rules import template_mismatch
 from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime import signals
 
 _QUESTION = [{"role": "user", "content": "Which way?"}]
 _ANSWER = [{"role": "assistant", "content": "Left."}]
@@ -50,7 +50,7 @@ def _shared(one: str, other: str) -> int:
 
 def _renderings(tokenizer: Any, **options: Any) -> tuple[str, str, str]:
     """A question alone, with the generation prompt, and with its answer. Empty if there is no such template."""
-    with contextlib.suppress(Exception):
+    with signals.suppress(Exception):
         bare, prompt, whole = (
             str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompting, **options))
             for chat, prompting in ((_QUESTION, False), (_QUESTION, True), (_QUESTION + _ANSWER, False))

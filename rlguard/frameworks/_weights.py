@@ -1,5 +1,6 @@
-"""Measures the weights that an optimizer holds on this rank. Results stay on their device, and no weight is copied."""
+"""Measures an optimizer's weights and gradients on this rank. No weight is copied."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,64 +8,87 @@ SAMPLE_TENSORS = 64
 SAMPLE_VALUES = 2**16
 
 
+def layers(optimizer: Any) -> list[Any]:
+    """Return it and the optimizers that it wraps, from the outside in. Megatron chains several."""
+    attributes = getattr(optimizer, "__dict__", {})
+    wrapped = attributes.get("chained_optimizers") or [attributes.get("optimizer")]
+    return [
+        optimizer,
+        *(layer for each in wrapped if each is not None and each is not optimizer for layer in layers(each)),
+    ]
+
+
 def basic(optimizer: Any) -> Any:
-    """Without the wrappers of accelerate and DeepSpeed."""
-    return _layers(optimizer)[-1]
+    """Return the optimizer without the wrappers of accelerate, DeepSpeed and Megatron."""
+    return layers(optimizer)[-1]
 
 
 def held_by(optimizer: Any) -> list[Any]:
-    """The trainable tensors in the form that it updates: DeepSpeed's are float32 parts, and FSDP's are shards."""
+    """Return its tensors in the form that it updates: DeepSpeed's are float32 parts, and FSDP's are shards."""
     import torch
 
-    for layer in _layers(optimizer):
-        if parts := vars(layer).get("fp32_partitioned_groups_flat"):  # ZeRO-3 lends them out for each update
-            return list(parts)
-    groups = basic(optimizer).param_groups if isinstance(basic(optimizer), torch.optim.Optimizer) else ()
-    return [each for group in groups for each in group["params"] if each.requires_grad]
+    for layer in layers(optimizer):
+        if parts := getattr(layer, "__dict__", {}).get("fp32_partitioned_groups_flat"):
+            return list(parts)  # ZeRO-3 lends them out for each update
+    innermost = [each for each in layers(optimizer) if isinstance(each, torch.optim.Optimizer) and basic(each) is each]
+    return [tensor for each in innermost for group in each.param_groups for tensor in group["params"]]
 
 
 def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
-def readable(tensors: Sequence[Any]) -> list[Any] | None:
-    """This rank's parts. None if any is quantised, or kept elsewhere."""
+def readable(tensor: Any) -> Any:
+    """Return this rank's part of it, which may be empty. None if it is quantised, or kept elsewhere."""
     import torch
 
-    parts = [local(each) for each in tensors]
-    plain = all(type(each) is torch.Tensor and each.is_floating_point() and each.element_size() > 1 for each in parts)
-    reachable = plain and all(
-        each.layout is torch.strided and each.device.type not in ("meta", "xla") for each in parts
-    )
-    return [each for each in parts if each.numel()] if reachable else None
+    if getattr(tensor, "ds_tensor", None) is not None:
+        tensor = _zero_3_part(tensor)
+    if torch.nn.parameter.is_lazy(tensor) or not tensor.is_floating_point() or tensor.element_size() == 1:
+        return None
+    part = local(tensor)
+    if type(part) is not torch.Tensor or part.layout is not torch.strided or part.device.type in ("meta", "xla"):
+        return None
+    # FSDP and Megatron free a tensor's memory, and keep its shape.
+    return None if part.numel() and not part.untyped_storage().nbytes() else part
 
 
-def checksums(parts: Sequence[Any]) -> Any:
-    """Of the bits, so that one changed weight shows."""
+def checksums(parts: Sequence[Any]) -> list[int]:
+    """Sum each one's bits, so that one changed weight shows."""
     import torch
 
     kinds = {2: torch.int16, 4: torch.int32, 8: torch.int64}
     bits = (each.view(kinds[each.element_size()]) for each in parts)
-    return stacked([each.sum(dtype=each.dtype).long() for each in bits])
+    return list(stacked([each.sum(dtype=each.dtype).long() for each in bits]).tolist()) if parts else []
 
 
-def faults(parts: Sequence[Any]) -> Any:
-    """How many of them hold a NaN, and how many an infinity."""
+def extremes(parts: Sequence[Any]) -> list[float]:
+    """Return the size of each one's largest value. It is NaN if any value is."""
     import torch
 
-    ends = stacked([end.float() for each in parts for end in torch.aminmax(each)]).view(-1, 2)
-    return torch.stack([ends.isnan().any(dim=1).sum(), ends.isinf().any(dim=1).sum()])
+    if not parts:
+        return []
+    ends = stacked([end.float() for each in parts for end in torch.aminmax(each)])
+    return list(ends.view(-1, 2).abs().amax(dim=1).tolist())
 
 
 def gradient_norm(tensors: Sequence[Any]) -> Any:
-    """None if they are sharded, as this rank's norm is then its own."""
+    """None if there is no gradient, or if it is sharded, as this rank's norm is then its own."""
     import torch
 
     gradients = [each.grad for each in tensors if each.grad is not None]
-    if any(type(each) is not torch.Tensor or each.is_sparse for each in gradients):
+    if not gradients or any(type(each) is not torch.Tensor or each.is_sparse for each in gradients):
         return None
-    norms = [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in gradients]
-    return stacked(norms).norm() if norms else 0.0
+    return _norm(gradients)
+
+
+def gradient_faults(tensors: Sequence[Any]) -> tuple[bool, bool, bool]:
+    """Whether this rank's part of it is unreadable, has a value that is not finite, and has no finite norm."""
+    parts = [readable(each.grad) for each in tensors if each.grad is not None]
+    if any(each is None for each in parts):
+        return True, False, False
+    parts = [each for each in parts if each.numel()]
+    return False, not all(map(math.isfinite, extremes(parts))), bool(parts) and not math.isfinite(_norm(parts))
 
 
 def stacked(scalars: Sequence[Any]) -> Any:
@@ -130,6 +154,17 @@ class Sample:
         return local(tensor).reshape(-1)[:: self._stride].float()
 
 
-def _layers(optimizer: Any) -> list[Any]:
-    inner = getattr(optimizer, "__dict__", {}).get("optimizer")
-    return [optimizer] if inner is None or inner is optimizer else [optimizer, *_layers(inner)]
+def _norm(parts: Sequence[Any]) -> Any:
+    import torch
+
+    norms = [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in parts]
+    return stacked(norms).norm()
+
+
+def _zero_3_part(parameter: Any) -> Any:
+    """The last ranks' parts end in padding, which holds whatever the memory held."""
+    import torch
+
+    part = parameter.ds_tensor
+    before = part.numel() * torch.distributed.get_rank(parameter.ds_process_group)
+    return part.detach().view(-1)[: max(parameter.ds_numel - before, 0)]

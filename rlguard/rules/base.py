@@ -32,6 +32,10 @@ class Rule:
     lossless: bool = False
     """The repair keeps every value and every row, so strict mode applies it too."""
 
+    @property
+    def is_the_users(self) -> bool:
+        return "/" in self.name
+
     def on(
         self, event: type[Event], remembers: Callable[[], Any] | None = None, *, needs: str = "", first: bool = False
     ) -> "Callable[[Find], Check]":
@@ -72,6 +76,8 @@ class Fault:
     """How an event's rule asks for a repair."""
     users_code: str = ""
     """The user's own code that comes after what was seen, if any. The default action is then a warning."""
+    held_back: str = ""
+    """Any other reason why its repair would do harm here. The default action is then a warning."""
     dataset_size: int | None = None
     """Set where the fault is about a whole dataset, which every rank sees alike."""
     on_every_rank: bool = False

@@ -51,7 +51,7 @@ def in_dataset(
 
 
 def length_to_fit(setting: str, lengths: Sequence[int], size: int) -> str:
-    """`lengths` are those of the rows that are cut."""
+    """`lengths` are those of all rows that are over the limit, also of those that are dropped for it."""
     longest_first = sorted(lengths, reverse=True)
     longest, spared = longest_first[0], size // 100
     most = longest_first[spared] if spared < len(lengths) else longest

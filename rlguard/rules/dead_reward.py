@@ -31,6 +31,7 @@ RULE = Rule(
 @dataclass
 class History:
     batches: int = 0
+    first_step: int | None = None
     prompts: int = 0
     values: dict[str, set[float]] = field(default_factory=dict)
     """The first two scores of each."""
@@ -42,6 +43,7 @@ class History:
 def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     if history.done:
         return
+    history.first_step = history.first_step if history.batches else rollouts.step
     history.batches += 1
     history.prompts += len(set(rollouts.groups))
     functions = rollouts.rewards_by_function or {}
@@ -57,7 +59,7 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
         elif history.batches >= PATIENCE and (values or _has_seen_enough(rollouts, history.prompts)):
             history.settled.add(name)
             if values:
-                yield _constant(label, min(values), history.batches, rollouts.hidden.get(name))
+                yield _constant(label, min(values), _so_far(history, rollouts.step), rollouts.hidden.get(name))
             else:
                 yield _mute(label, history)
     history.done = history.batches >= PATIENCE and history.settled >= history.values.keys()
@@ -82,7 +84,7 @@ def stripped(token: str, holding: int, responses: int) -> Fault:
 def alarm_in_thread(key: str, responses: int) -> Fault:
     return Fault(
         RULE,
-        what=f"{quoted([key])} was 0 for each of the first {responses} responses",
+        what=f"{quoted([key])} was 0 for each of {responses} responses so far",
         cause="the reward function tries to set a signal handler, which fails in the thread that it is called in",
         fix="switch off its time limit, or score in a subprocess",
         explains=[Symptom.FLAT_REWARDS],
@@ -93,6 +95,12 @@ def _has_seen_enough(rollouts: Rollouts, prompts: int) -> bool:
     """A function may be meant for another task's rows, which have yet to come."""
     size = rollouts.dataset_size
     return (size is not None and prompts >= size) or (rollouts.shuffled and prompts >= MOST_PROMPTS)
+
+
+def _so_far(history: History, step: int | None) -> str:
+    if history.first_step is not None and history.first_step > 1:  # the run has resumed
+        return f"the {history.batches} batches of steps {history.first_step} to {step}"
+    return f"the first {history.batches} batches"
 
 
 def _mute(label: str, history: History) -> Fault:
@@ -106,13 +114,13 @@ def _mute(label: str, history: History) -> Fault:
     )
 
 
-def _constant(label: str, value: float, batches: int, hidden: Hidden | None) -> Fault:
+def _constant(label: str, value: float, batches: str, hidden: Hidden | None) -> Fault:
     cause, fix = "it may be mastered, never apply, or be broken", "if it should vary, try it on real responses"
     if hidden := hidden if value == 0 else None:
         cause, fix = blind("it", hidden)
     return Fault(
         RULE,
-        what=f"{label} was {value:g} throughout the first {batches} batches",
+        what=f"{label} was {value:g} throughout {batches}",
         cause=cause,
         fix=fix,
         variant=label,

@@ -2,6 +2,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rlguard.rules.base import Fault, Rule, listing
+from rlguard.rules.non_finite_reward import OUTAGE
 
 RULE = Rule(
     "failed-rollout",
@@ -12,13 +13,21 @@ RULE = Rule(
     "sample's place. Or SkyRL's batched generator takes one turn of an episode that needs more.",
     harm="The run trains on fewer samples than it seems to, and often without the hard ones. A 0 teaches the model "
     "that a good answer was bad. A None crashes the run later, with an unrelated error.",
-    response="Counts the samples, and gives the exception's type and place. Stops if all samples of a step fail, or "
-    "if the framework would crash on one. The exception's text is left out, as it may quote training data.",
+    response="Counts the samples, and gives the exception's type and place. Stops if the framework would crash, "
+    f"if a step's worth of samples fail before any has succeeded, and otherwise after {OUTAGE} such steps in a row. "
+    "The exception's text is left out, as it may quote training data.",
     advice="Mend the code at that place, or catch the error there and return the reward that you mean.",
     reports=("https://github.com/NovaSky-AI/SkyRL/pull/64",),
 )
 
 MEND = "mend the code at that place, or catch the error there and return the reward that you mean"
+INSTALLED = ", of an installed package"
+"""How a cause ends if no code of the user's was on the way to it."""
+
+
+def is_hopeless(failed_steps: int, has_succeeded: bool) -> bool:
+    """Whether to stop after so many steps in a row in which every sample has failed."""
+    return failed_steps >= (OUTAGE if has_succeeded else 1)
 
 
 def found(
@@ -27,6 +36,8 @@ def found(
     """`causes` has one entry for each failed sample. `size` counts those that were tried, if that is known."""
     counts = Counter(causes)
     share = f"{len(causes)} of {size} samples" if size else "a sample" if len(causes) == 1 else f"{len(causes)} samples"
+    if fix == MEND and all(cause.endswith(INSTALLED) for cause in counts):
+        fix = "look at what that line reads, and check the rows and the settings that it gets"
     return Fault(
         RULE,
         what=f"{share} failed; {effect}",

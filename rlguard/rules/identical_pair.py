@@ -1,7 +1,7 @@
 from collections.abc import Mapping, Sequence
 
 from rlguard.rules import dropped_rows
-from rlguard.rules.base import Fault, Rule, Symptom, counted
+from rlguard.rules.base import EVAL_SET, Fault, Rule, Symptom, counted
 from rlguard.rules.dropped_rows import Reason
 from rlguard.rules.repairs import Plan, Repair
 
@@ -13,17 +13,19 @@ RULE = Rule(
     problem="Both sides of a preference pair are cut to the length limit. If they differ only in the part that is "
     "cut, or not at all, the model sees the same sequence twice.",
     harm="Such a pair has a loss of ln 2 and no gradient. It costs compute and dilutes the other pairs in its batch.",
-    response="Drops exactly those pairs, the same on every rank. It only warns for streams and TRL's eval sets, and "
-    "where the pair may still teach: with an SFT or NLL loss term, in CPO and ORPO, and with a loss, collator or "
-    "transform of your own. Dropping changes the number of steps, so a "
-    "run resumed with the rule switched differently starts at another row. OpenRLHF's eval sets are filtered too, "
-    "which changes its eval metrics and the reward mean and std that it saves.",
+    response="Drops exactly those pairs, the same on every rank. It only warns for streams and eval sets, where the "
+    "pair may still teach (with an SFT or NLL loss term, in CPO and ORPO, and with a loss, collator or transform of "
+    "your own), and where max_steps or a scheduler was fixed beforehand, so that the other pairs would be repeated or "
+    "the schedule cut short. A resumed run gets the rows that its checkpoint was made with. For that, a run that "
+    "drops pairs leaves a file `_rlguard_dropped_pairs_*.json` beside its checkpoints; move it with them. Where "
+    "neither that nor the checkpoint shows the rows, none is dropped, and a message says so.",
     advice="Raise the length limit; `rlguard check` finds the one that keeps your data. Remove true duplicates.",
     reports=("https://github.com/OpenRLHF/OpenRLHF/issues/1311",),
 )
 
 
 DUPLICATE = Reason("chosen and rejected have the same tokens", "remove these duplicates")
+UNKNOWN_CHECKPOINT = "the run resumes, and its checkpoint does not show whether it was made with these pairs"
 
 
 def cut(setting: str, limit: object) -> Reason:
@@ -31,7 +33,13 @@ def cut(setting: str, limit: object) -> Reason:
 
 
 def check(
-    pairs: Mapping[int, Reason], size: int, *, drop: Plan | None, where: str = "", users_code: str = ""
+    pairs: Mapping[int, Reason],
+    size: int,
+    *,
+    drop: Plan | None,
+    where: str = "",
+    users_code: str = "",
+    held_back: str = "",
 ) -> Fault | None:
     """`pairs` gives the reason for each identical row."""
     if not pairs:
@@ -51,19 +59,50 @@ def check(
         repair=Repair(drop, f"dropped; {size - len(pairs)} remain", drops_rows=True) if drop else None,
         fate="lost" if drop else "",
         users_code=users_code,
-        explains=[Symptom.NO_GRADIENT] * (len(pairs) == size),
+        held_back=held_back,
+        explains=[Symptom.NO_GRADIENT] if len(pairs) == size and not where.startswith(EVAL_SET) else (),
     )
 
 
-def dropped_too_early(count: int, users_code: str, put_back: Plan) -> Fault:
+def needed_after_all(
+    count: int, cause: str, put_back: Plan, *, teaches: bool = False, fix: str = "none needed"
+) -> Fault:
+    """For what shows only after the pairs have been dropped."""
     return Fault(
         RULE,
-        what=f"{counted(count, 'dropped pair')} may still teach",
-        cause=f"your own {users_code} was set after the trainer was built, and comes after this check",
-        fix="none needed",
+        what=f"{counted(count, 'dropped pair')} " + ("may still teach" if teaches else "must stay in the data"),
+        cause=cause,
+        fix=fix,
         repair=Repair(put_back, "put them back"),
-        fate="restored",
-        variant="put back",
+        fate="restored" if teaches else "",
+        on_every_rank=True,
+        variant=f"put back, as {cause}",
+    )
+
+
+def dropped_before(rows: Sequence[int], size: int, drop: Plan) -> Fault:
+    return Fault(
+        RULE,
+        what=f"the checkpoint was made without {len(rows)} of these {size} pairs",
+        where="numbered as the trainer holds them",
+        rows=rows,
+        cause="rlguard had dropped them as identical. With them, the run would repeat some rows and skip others",
+        fix="let rlguard drop them again; to train on them, start a new run from the checkpoint's weights",
+        repair=Repair(drop, f"dropped again; {size - len(rows)} remain", drops_rows=True),
+        on_every_rank=True,
+        variant="resumed",
+    )
+
+
+def cannot_put_back(count: int) -> Fault:
+    return Fault(
+        RULE,
+        what=f"the run resumes without {counted(count, 'dropped pair')} that its checkpoint may have been made with",
+        cause="the training set was replaced after they were dropped, so they cannot be put back",
+        fix="if the run began with them, resume with RLGUARD_RULES=identical-pair=warn; otherwise with =fix",
+        default="raise",
+        on_every_rank=True,
+        variant="replaced",
     )
 
 

@@ -24,13 +24,22 @@ NO_CONTENT = "has a message with no 'content'"
 FROM_AND_VALUE = "has ShareGPT's keys 'from' and 'value'"
 GPT_ROLE = "has ShareGPT's role 'gpt', which the chat template does not name"
 _TO_ROLES = "rename the roles 'human' and 'gpt' to 'user' and 'assistant'"
-_FIXES = {FROM_AND_VALUE: f"rename those keys to 'role' and 'content', and {_TO_ROLES}", GPT_ROLE: _TO_ROLES}
+TO_MESSAGES = f"rename the keys 'from' and 'value' to 'role' and 'content', and {_TO_ROLES}"
+SHAREGPT_PAIR = "is one message in ShareGPT's form, with the keys 'from' and 'value'"
+_FIXES = {
+    SHAREGPT_PAIR: "put 'chosen' and 'rejected' each in a list, and rename the column 'conversations' to 'prompt'. "
+    f"In every message, {TO_MESSAGES}",
+    FROM_AND_VALUE: TO_MESSAGES,
+    GPT_ROLE: _TO_ROLES,
+}
 
 
 def chat_problem(value: Any) -> str | None:
     """Why a chat template cannot render this value, if its form shows why."""
     if value is None:
         return NULL
+    if is_sharegpt_message(value):
+        return SHAREGPT_PAIR
     if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
         return NOT_MESSAGES
     if not value:
@@ -42,6 +51,10 @@ def chat_problem(value: Any) -> str | None:
     if any(message.get("content") is None and not message.get("tool_calls") for message in value):
         return NO_CONTENT
     return None
+
+
+def is_sharegpt_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "from" in value and "value" in value
 
 
 def check_column(column: str, problems: Iterable[str | None], size: int, fix: str = "") -> Fault | None:

@@ -1,6 +1,8 @@
 import math
+import statistics
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from rlguard.events import Rollouts
 from rlguard.rules import flat_batch, groups
@@ -12,6 +14,8 @@ CHANCE = 1e-4
 """Shared out over the batches that had a signal, as a streak may start after each."""
 HOPELESS = 50
 """Batches. A filter that has kept no group of so many will not fill a whole batch in any useful time."""
+TOP = 0.9
+"""A streak whose mean is this far up the range of the rewards so far has mastered the task."""
 
 RULE = Rule(
     "no-signal",
@@ -23,7 +27,8 @@ RULE = Rule(
     harm="The run uses its GPUs and learns nothing. Online DPO trains on 'the first sample wins'.",
     response=f"Warns after {PATIENCE} such steps in a row, with the cause that the last batch shows, and at once for "
     "groups of one. Once a run has had a signal, a streak also has to be unlikely at its own rate of tied groups, and "
-    "each relapse is reported. Runs that may learn from something "
+    "each relapse is reported. If the groups are tied at the top of the rewards so far, the task is mastered, and that "
+    "is only noted in the summary. Runs that may learn from something "
     "else, such as a teacher or a loss of your own, are left alone. A filter that keeps nothing of "
     f"{PATIENCE} batches gets the warning too. verl's would never end, so there it stops the run after {HOPELESS} "
     "batches and two passes over the dataset.",
@@ -43,6 +48,9 @@ class History:
         self.live_batches = self.relapses = 0
         self.live_at = 0.0
         self.reported = False
+        self.lowest, self.highest = math.inf, -math.inf
+        """Of the rewards in the batches that had a signal."""
+        self.flat_means: deque[float] = deque(maxlen=PATIENCE)
 
     def had_a_signal(self, rollouts: Rollouts) -> None:
         first: dict[object, float] = {}
@@ -51,6 +59,13 @@ class History:
         self.live, self.tied = self.live + live, self.tied + self.flat + len(first) - live
         self.live_batches, self.relapses = self.live_batches + 1, self.relapses + self.reported
         self.flat, self.reported, self.live_at = 0, False, time.time()
+        self.flat_means.clear()
+        if rewards := _finite(rollouts.rewards):
+            self.lowest, self.highest = min(self.lowest, *rewards), max(self.highest, *rewards)
+
+    def is_at_the_top(self) -> bool:
+        top = self.lowest + TOP * (self.highest - self.lowest)
+        return self.lowest < self.highest and bool(self.flat_means) and statistics.fmean(self.flat_means) >= top
 
     def is_unlikely(self) -> bool:
         """The chance of so many tied groups in a row, by Laplace's rule of succession."""
@@ -69,11 +84,16 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
         history.had_a_signal(rollouts)
         return
     history.flat += len(set(rollouts.groups))
+    if rewards := _finite(rollouts.rewards):
+        history.flat_means.append(statistics.fmean(rewards))
     certain = steps and not history.live and flat_batch.groups_of_one(rollouts)
     if not certain and (steps < PATIENCE or not history.is_unlikely()):
         return
-    history.reported = True
     setting = flat_batch.from_settings(rollouts)
+    if not setting and history.is_at_the_top():
+        yield _mastered(steps, history)
+        return
+    history.reported = True
     cause, fix = setting or flat_batch.from_responses(rollouts)
     yield Fault(
         RULE,
@@ -96,6 +116,22 @@ def filter_keeps_nothing(discarded: int, setting: str, cause: str, fix: str, *, 
         default="raise" if endless else "warn",
         variant="filter",
     )
+
+
+def _mastered(steps: int, history: History) -> Fault:
+    mean = statistics.fmean(history.flat_means)
+    return Fault(
+        RULE,
+        what=f"the task looks mastered: in {steps} steps in a row, every group was tied at or near the best reward",
+        cause=f"the mean reward is {mean:.3g}, of a range so far from {history.lowest:.3g} to {history.highest:.3g}",
+        fix="end the run, or go on with harder prompts",
+        variant="mastered",
+        routine=True,
+    )
+
+
+def _finite(rewards: Sequence[float]) -> Sequence[float]:
+    return rewards if math.isfinite(sum(rewards)) else [each for each in rewards if math.isfinite(each)]
 
 
 def _is_flat(rollouts: Rollouts) -> bool:

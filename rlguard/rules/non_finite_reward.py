@@ -8,6 +8,8 @@ from rlguard.rules.repairs import Remedy, Request
 from rlguard.rules.streak import Streak
 
 PATIENCE = 5
+OUTAGE = 50
+"""Steps. A judge that has worked before may be down for a while, and the run recovers by itself."""
 _OVERFLOWED = 1e30
 """torch.nan_to_num makes an infinite advantage the largest float, which ruins the weights as surely."""
 
@@ -21,8 +23,9 @@ RULE = Rule(
     harm="One such value makes a group's or a batch's advantages NaN, and then the weights. "
     "The logged loss can stay at 0.0 throughout.",
     response="Gives the whole group no advantage, since any value put in its place would rank that response falsely. "
-    f"Other groups get what they would have got without it. Stops after {PATIENCE} steps in a row with no usable "
-    "group. If the rewards are finite and the KL term is not, it names the model, warns, and changes nothing.",
+    f"Other groups get what they would have got without it. Warns after {PATIENCE} steps in a row with no usable "
+    f"group. It stops there if the run has never had one, and otherwise after {OUTAGE}. "
+    "If the rewards are finite and the KL term is not, it names the model, warns, and changes nothing.",
     advice="Return a finite penalty from the reward function. Look for a division by zero or a log of 0 in it.",
 )
 
@@ -30,11 +33,13 @@ RULE = Rule(
 class History(Streak):
     has_left_all_out: bool | None = None
     """Whether no batch of training has had a usable group. None before the first."""
+    has_resumed = False
 
 
 @RULE.on(EarlyRollouts, remembers=History)
 def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdrawn]:
     if rollouts.training and (before := streak.has_left_all_out) is not False:
+        streak.has_resumed |= before is None and (rollouts.step or 0) > 1
         streak.has_left_all_out = not groups.usable(rollouts)
         if before and not streak.has_left_all_out:
             yield Withdrawn(Symptom.NO_GRADIENT)
@@ -51,13 +56,14 @@ def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdraw
     source = _source(rollouts, bad)
     if rollouts.training:
         steps = streak.observe(not (usable or coped or rollouts.other_signal), rollouts.step)
+        hopeless = steps >= OUTAGE or (streak.has_left_all_out and not streak.has_resumed)
         if steps >= PATIENCE:
             yield Fault(
                 RULE,
                 what=f"{steps} {'batches' if rollouts.step is None else 'steps'} in a row had no usable reward",
                 cause=f"{source} returned {'an infinity or NaN' if bad else 'None or NaN'} in every group",
-                fix=f"return a finite number from {source}",
-                default="raise",
+                fix=f"return a finite number from {source}, and check any service that it calls",
+                default="raise" if hopeless else "warn",
                 variant="nothing usable",
             )
     if bad and not coped:

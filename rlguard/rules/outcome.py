@@ -5,11 +5,10 @@ from rlguard.rules.base import Verified, counted
 
 
 def after(weights: Weights) -> str:
-    return f"after {counted(weights.steps, 'optimizer step')}"
+    return f"after {counted(weights.steps, 'optimizer step')} of this job"
 
 
 def verified(weights: Weights, text: str) -> Verified:
     """A job may be killed, and a worker does not always learn that it has ended."""
-    scope = [f"the {weights.role}"] * (weights.role != "model")
-    scope += [f"last checked {after(weights)}"] * (weights.occasion != "end")
-    return Verified(text, ", ".join(scope))
+    whose = weights.trainer or f"the {weights.role}"
+    return Verified(text, whose if weights.occasion == "end" else f"{whose}, last checked {after(weights)}")

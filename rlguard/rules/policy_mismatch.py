@@ -52,7 +52,8 @@ def check(step: Step, history: History) -> Iterator[Fault | Verified]:
         history.failed = True
         yield fault
     elif step.plain_sampling and not history.failed and history.batches.bit_count() == 1:
-        yield Verified("the engine matched the trainer", f"in the first {counted(history.batches, 'check')}")
+        scope = f"{step.trainer or 'the policy'}, in this job's first {counted(history.batches, 'check')}"
+        yield Verified("the engine matched the trainer", scope)
 
 
 def _broken(step: Step, absolute: float, history: History) -> Fault | None:
@@ -61,7 +62,7 @@ def _broken(step: Step, absolute: float, history: History) -> Fault | None:
     if mean - usual[0] <= BROKEN_MEAN and absolute - usual[1] <= BROKEN_ABSOLUTE:
         history.usual = mean, absolute
         return None
-    before = "from the first batch on" if history.usual is None else f"up from {history.usual[1]:.2g}"
+    before = "from the first batch of this job on" if history.usual is None else f"up from {history.usual[1]:.2g}"
     return Fault(
         RULE,
         what="the inference engine and the trainer disagree about the sampled tokens",

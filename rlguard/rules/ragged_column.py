@@ -14,11 +14,13 @@ RULE = Rule(
     problem="A column of lists becomes an (N, L) array when the lengths happen to agree, and (N,) when they do not. "
     "Or reward functions return different extra keys for different rows, or a union cannot compare two text columns.",
     harm="Joining two batches fails many steps later, or a reward key is lost or attached to the wrong rows.",
-    response="Gives the column one cell per row. Each cell keeps the type that it had. A reward key that a row lacks "
-    "is filled with NaN for numbers, '' for text and None otherwise. OpenRLHF only averages such keys, so there a gap "
-    "gets the mean of the other rows. Reshaping ordinary data is counted, not printed. Equal text columns are joined.",
-    advice="Nothing, as a rule. Code that indexed column[:, 0] must use [cell[0] for cell in column], "
-    "or set RLGUARD_RULES=ragged-column=off.",
+    response="Gives the column one cell per row. Each cell keeps the type that it had. A column of your own that "
+    "holds numbers keeps its (N, L) until two batches clash, unless you set ragged-column=fix. A reward key that a row "
+    "lacks is filled with NaN for numbers, '' for text and None otherwise, and validation metrics leave those gaps "
+    "out. OpenRLHF only averages such keys, so there a gap gets the mean of the other rows. Reshaping ordinary data "
+    "is counted, not printed. Equal text columns are joined.",
+    advice="Nothing, as a rule. Code that indexed a column of texts or messages as column[:, 0] must use "
+    "[cell[0] for cell in column], or set RLGUARD_RULES=ragged-column=off.",
     reports=("https://github.com/verl-project/verl/pull/2741",),
     lossless=True,
 )
@@ -56,6 +58,18 @@ def sparse(keys: Sequence[str], setting: str, plan: Plan, filler: str = "NaN, ''
         fix=f"return the same keys for every row from {setting}",
         repair=Repair(plan, f"filled the gaps with {filler}"),
         variant="sparse",
+    )
+
+
+def gaps_in_validation(keys: Sequence[str], plan: Plan) -> Fault:
+    return Fault(
+        RULE,
+        what=f"only some rows of a validation have the reward keys {quoted(keys)}",
+        cause="their gaps were filled with NaN",
+        fix="none needed",
+        repair=Repair(plan, "worked out their metrics from the rows that have them"),
+        variant="validation",
+        routine=True,
     )
 
 

@@ -72,7 +72,7 @@ def check_rollouts(tokens: Tokens, responses: _Responses) -> Iterator[Fault]:
         all_masked = responses.overran == responses.seen and "mask_truncated" in tokens.names
         yield Fault(
             RULE,
-            what=f"{responses.overran} of the first {responses.seen} responses go on after {_name(tokens, stop)}",
+            what=f"{responses.overran} of {responses.seen} responses so far go on after {_name(tokens, stop)}",
             rows=rows,
             cause="the model's generation_config lists it as an end, but this run's generation stops only at "
             + _names(tokens, [each for each in tokens.stop_ids or () if each not in ignored]),
@@ -136,7 +136,7 @@ def _never_taught(tokens: Tokens, stops: set[int], sample: _Sample) -> Fault | N
     hidden = tokens.pad_id in stops and "collator" in tokens.names
     return Fault(
         RULE,
-        what=f"no stop token counts in the loss of the first {counted(len(sample.lengths), 'answer')}",
+        what=f"no stop token counts in the loss of the {counted(len(sample.lengths), 'answer')} so far",
         rows=whole,
         cause=f"they end without {_names(tokens, sorted(stops))}"
         + f", unless {tokens.names.get('collator')} has taken that for padding" * hidden,

@@ -13,7 +13,8 @@ RULE = Rule(
     harm="The run dies with 'index out of range', or on a GPU with a device-side assert at some unrelated line.",
     response="Stops before the model gets one of the first batches, and explains the crash if the id comes later. It "
     "is quiet if no row uses the token, and if the model or your own code replaces it first.",
-    advice="Resize the embedding after adding tokens, or use a token that the model has as padding.",
+    advice="Resize the embedding after adding tokens, and under an adapter train it too. "
+    "Or use a token that the model has as padding.",
     reports=("https://github.com/meta-llama/llama-cookbook/issues/189",),
 )
 
@@ -22,8 +23,8 @@ RULE = Rule(
 def check(tokens: Tokens) -> Iterator[Fault]:
     if tokens.unknown_ids and tokens.embedding_size:
         rows = [row for row, ids in enumerate(tokens.ids) if not set(tokens.unknown_ids).isdisjoint(ids)]
-        vocabulary = len(tokens.tokenizer)
-        yield found(tokens.unknown_ids, tokens.embedding_size, vocabulary, tokens.special_tokens, tokens.names, rows)
+        sizes, frozen = (tokens.embedding_size, len(tokens.tokenizer)), tokens.frozen_embedding
+        yield found(tokens.unknown_ids, *sizes, tokens.special_tokens, tokens.names, rows, frozen=frozen)
 
 
 def found(
@@ -33,6 +34,8 @@ def found(
     special_tokens: Mapping[int, str],
     names: Mapping[str, str],
     rows: Sequence[int] = (),
+    *,
+    frozen: bool = False,
 ) -> Fault:
     """Only an added token is named. Any other is a piece of the training text."""
     highest, named = max(ids), [special_tokens[each] for each in ids if each in special_tokens]
@@ -43,6 +46,9 @@ def found(
     elif len(named) == len(ids):
         cause = f"the tokenizer has {vocabulary} tokens, of which {quoted(named)} came after the model was made"
         fix = names.get("resize", "save the model again after resize_token_embeddings(len(tokenizer))")
+        if frozen:
+            how = names.get("train_embedding", "leave out the adapter, or give it the embedding and the output layer")
+            fix += f". The embedding is frozen, so a new row would stay random; train it too: {how}"
     else:
         cause = f"the tokenizer has {vocabulary} tokens, and not only added ones are beyond the model's"
         fix = "load the tokenizer that belongs to this model"

@@ -10,7 +10,7 @@ RULE = Rule(
     "steps",
     summary="The run would take no optimizer step",
     problem="There are fewer rows than one batch, the batch is smaller than one micro-batch on each rank, "
-    "sampling never fills a batch, or a run resumes past the end of a dataset that rlguard has shortened. "
+    "sampling never fills a batch, or identical-pair=fix leaves a resumed run of OpenRLHF's no step. "
     "Or verl's SFT resumes at the end of an epoch with a used-up loader, and the next epoch has no batch.",
     harm="The run divides by zero, or reports success and saves a model that was never trained.",
     response="Stops, with the number of rows and the number that a step needs. Evaluation-only runs are left alone. "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlguard.events import FieldFailed
-from rlguard.runtime import checks, log, record, releases, settings
+from rlguard.runtime import checks, log, record, releases, settings, signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import Guard, Hook
 from rlguard.runtime.host import Host
@@ -107,6 +107,7 @@ class Binding:
         )
 
     def stand_down(self, error: Exception) -> None:
+        signals.pass_on(error)
         if self.unit.failure:
             return
         self.unit.failure = log.describe_bug((isinstance(error, FieldFailed) and error.__cause__) or error)

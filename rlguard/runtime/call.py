@@ -72,6 +72,11 @@ class Call(abc.ABC):
         return self._kwargs.get(name)
 
     @property
+    def arguments(self) -> list[Any]:
+        """The values of all of them, for a subclass's method that may have other names."""
+        return [*self._args, *self._kwargs.values()]
+
+    @property
     def instance(self) -> Any:
         return self._args[0]
 
@@ -130,6 +135,10 @@ class Call(abc.ABC):
     @property
     def wants_evidence(self) -> bool:
         return settings.active is not None and settings.active.evidence
+
+    def name_of(self, trainer: object) -> str:
+        """Return what the summary calls that trainer: its class, with a number from the second of that name on."""
+        return runs.name_of(trainer)
 
     def rows_lost(self, owner: object) -> Counter[str]:
         return runs.of(owner).lost.copy()

@@ -8,7 +8,19 @@ from rlguard.events import Event, FieldFailed
 from rlguard.rules import catalogue
 from rlguard.rules.base import Check, Fault, Rule, Verified, Withdrawn
 from rlguard.rules.repairs import Edits, Remedy, Repair
-from rlguard.runtime import causes, limits, log, own_checks, own_rules, plugins, policy, record, rehearsal, settings
+from rlguard.runtime import (
+    causes,
+    limits,
+    log,
+    own_checks,
+    own_rules,
+    plugins,
+    policy,
+    record,
+    rehearsal,
+    settings,
+    signals,
+)
 from rlguard.runtime.host import Host
 
 Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
@@ -71,6 +83,7 @@ def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault | Verif
     except FieldFailed:
         raise
     except Exception as error:
+        signals.pass_on(error)
         _broken.add(check)
         name, reason = check.rule.name, log.describe_bug(error)
         record.write("guard", id=name, target=name, rules=[name], state="failed", reason=reason, calls=0)

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from rlguard.runtime import log
+from rlguard.runtime import log, signals
 from rlguard.runtime.host import Host
 from rlguard.runtime.runs import Counts, Run
 
@@ -65,6 +65,7 @@ def share(host: Host) -> None:
         if host.board:
             host.board.put(f"counts/{_own.rounds}/{_own.name}", _note())
     except Exception as error:  # the finding, and a stop, matter more
+        signals.pass_on(error)
         log.notice(f"this process's findings are missing from the metrics: {log.describe_bug(error)}")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import checks, dashboard, log, notes, policy, record, repairing, runs
+from rlguard.runtime import checks, dashboard, log, notes, policy, record, repairing, runs, signals
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import ArgumentMissing, Call, Site
 from rlguard.runtime.errors import GuardError
@@ -71,6 +71,8 @@ class Driver(Call):
             if step is NOT_OURS:
                 binding.foreign_calls += 1
                 self._close()
+                if self._outer is not None and not hook.inner:
+                    self._token = unit.under_way.set(None)  # or its inner calls would count as the outer call's
                 return self
             self._proceed = step if step is ATTEMPT else self._advance(step)
         except Exception as error:
@@ -92,7 +94,11 @@ class Driver(Call):
                 self._resume(None)
             return False
         stop = isinstance(error, GuardError)
-        if not isinstance(error, Exception) or (stop and not self._binding.hook.sees_stops):
+        if (
+            not isinstance(error, Exception)
+            or (stop and not self._binding.hook.sees_stops)
+            or signals.from_a_handler(error)
+        ):
             self._close()
             return False
         if self._proceed is ATTEMPT and self._resume(error) is None:

@@ -20,7 +20,7 @@ from rlguard.runtime.targets import Target
 class Proceed(enum.Enum):
     RUN = "the hook continues only if the original returns"
     ATTEMPT = "the hook continues even if it raises, with call.error set"
-    NOT_OURS = "as the first step: the call is not this framework's, so the hook ends and nothing counts as watched"
+    NOT_OURS = "as the first step: the call is not this framework's, so the hook ends and no inner hook runs within it"
 
 
 RUN, ATTEMPT, NOT_OURS = Proceed

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rlguard.runtime import log
+from rlguard.runtime import log, signals
 
 
 class Peers:
@@ -16,8 +16,11 @@ class Peers:
     def size(self) -> int:
         return 1
 
-    def speaks(self, about: str) -> bool:
-        """True on just one of the ranks that ask about the same thing."""
+    def join(self) -> None:
+        """Let the other ranks know that this one is guarded. Nobody waits."""
+
+    def speaks(self, about: str, rank_0_first: bool = True) -> bool:
+        """True on just one of the ranks that ask about the same thing. They may wait a little for rank 0 to ask."""
         return True
 
     def agree(self, on: str, patience: float) -> bool:
@@ -71,6 +74,6 @@ class Host:
                 return
             if self.board:
                 self.board.put(text, True)
-        except Exception:  # twice is better than never
-            pass
+        except Exception as error:  # twice is better than never
+            signals.pass_on(error)
         log.notice(text)

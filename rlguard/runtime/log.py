@@ -7,6 +7,8 @@ import sys
 import traceback
 from typing import Any
 
+from rlguard.runtime import signals
+
 logger = logging.getLogger("rlguard")
 
 _noticed: set[str] = set()
@@ -26,7 +28,8 @@ def _writes_to_stderr(handler: logging.Handler) -> bool:
     stream: Any = getattr(handler, "stream", None)
     try:
         return stream is sys.stderr or os.path.sameopenfile(stream.fileno(), sys.stderr.fileno())
-    except (AttributeError, OSError, ValueError):
+    except (AttributeError, OSError, ValueError) as error:
+        signals.pass_on(error)
         return False
 
 

@@ -1,10 +1,9 @@
 """A note on a framework's own exception: the shapes of the arguments and the earlier findings, but no values."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from rlguard.runtime import ledger
+from rlguard.runtime import ledger, signals
 
 _PREFIX = "rlguard: this passed through"
 _SHOWN = 4
@@ -19,7 +18,7 @@ def annotate(
     kwargs: Mapping[str, Any],
 ) -> None:
     # Describing a strange argument may fail, and the framework's exception matters more than the note.
-    with contextlib.suppress(Exception):
+    with signals.suppress(Exception):
         notes = getattr(error, "__notes__", [])
         if any(str(note).startswith(_PREFIX) for note in notes):
             return
@@ -47,6 +46,6 @@ def _shape(value: Any, depth: int = 0) -> str:
         items = list(value.values()) if isinstance(value, dict) else value
         shown = [_shape(item, depth + 1) for item in items[:_SHOWN]] + ["..."] * (len(items) > _SHOWN)
         return f"{kind}[{len(items)}: {', '.join(shown)}]"
-    with contextlib.suppress(Exception):
+    with signals.suppress(Exception):
         return f"{kind}[{len(value)}]"
     return kind

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlguard.events import Event, FieldFailed, ReadOnly, Step
 from rlguard.rules.base import Fault
-from rlguard.runtime import log, own_rules, policy, runs
+from rlguard.runtime import log, own_rules, policy, runs, signals
 
 _GAP = ("log_prob_gap", "absolute_gap")
 
@@ -38,17 +38,19 @@ def _with_the_gap(step: Step, scene: policy.Scene) -> Step:
         gap: float | None = ((board and board.get("gap")) or latest).get(name)
         return gap
 
-    return Step(**step._given, **{name: functools.partial(read, name) for name in _GAP})
+    return Step(**{**{name: functools.partial(read, name) for name in _GAP}, **step._given})
 
 
 def _find(rule: own_rules.OwnRule, event: Event, scene: policy.Scene) -> list[Fault]:
     try:
         return rule.find(event)
     except FieldFailed as error:
+        signals.pass_on(error)
         rule.failure = f"rlguard could not work out its event's {error}: {log.describe_bug(_root(error))}"
     except (own_rules.Misuse, ReadOnly) as error:
         rule.failure = ", at ".join(filter(None, [str(error), log.users_place(error)]))
     except (Exception, SystemExit) as error:  # type and place only, as its text may quote training data
+        signals.pass_on(error)
         rule.failure = f"{type(error).__name__} at {log.users_place(error) or 'its call'}, a bug in that rule"
     rule.note(rule.calls.count)
     scene.host.notice(f"the rule {rule.name} stands down and the run goes on without it: {rule.failure}")

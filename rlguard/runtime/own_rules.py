@@ -95,7 +95,7 @@ class OwnRule:
             cause=fault.cause,
             fix=fault.fix,
             rows=list(dict.fromkeys(fault.rows)),
-            on_every_rank=True,
+            on_every_rank=_is_the_same_on_every_rank(event),
             variant=f"{_name_of(self.function)} {fault._line}",
         )
 
@@ -148,3 +148,11 @@ def reset() -> None:
 
 def _name_of(function: object) -> str:
     return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _is_the_same_on_every_rank(event: Event) -> bool:
+    """Whether the rule has judged only what all ranks see alike. An event keeps each field that has been read."""
+    if isinstance(event, Step):
+        read = vars(event).keys()
+        return "loss" not in read and not read.isdisjoint(("gradient_norm", "learning_rate"))
+    return isinstance(event, Setup) or bool(event.ranks)

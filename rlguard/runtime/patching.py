@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rlguard.runtime import actors, layers, runs, settings
+from rlguard.runtime import actors, layers, runs, settings, signals
 from rlguard.runtime.binding import Binding
 from rlguard.runtime.call import Site
 from rlguard.runtime.driver import Driver
@@ -120,12 +120,14 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
             return original(*args, **kwargs)
         try:
             glance = hook.only_if_it_raises and hook.only_if_it_raises(args, outer)
-        except Exception:  # unusual arguments are for the hook to look at
+        except Exception as error:  # unusual arguments are for the hook to look at
+            signals.pass_on(error)
             glance = False
         if glance:
             try:
                 result = original(*args, **kwargs)
-            except Exception:
+            except Exception as error:
+                signals.pass_on(error)
                 with Driver(binding, site, args, kwargs) as call:
                     raise
                 return call._result

@@ -13,7 +13,7 @@ import sys
 import zlib
 from collections.abc import Callable
 
-from rlguard.runtime import log, own_rules, record, settings
+from rlguard.runtime import log, own_rules, record, settings, signals
 from rlguard.runtime.host import Host
 
 GROUP = "rlguard"
@@ -83,6 +83,7 @@ def _try(label: str, plugin: str, action: Callable[[], object], host: Host | Non
     try:
         action()
     except (Exception, SystemExit) as error:
+        signals.pass_on(error)
         reason = _tried[label] = _describe(error)
         kept = sorted({each.name for each in set(own_rules.in_use()) - before})
         record.write("guard", id=label, target=label, rules=[], state="failed", reason=reason, calls=0)

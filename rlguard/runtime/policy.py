@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import logging
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from rlguard import supported
 from rlguard.events import Event
 from rlguard.rules.base import Fault, Source
 from rlguard.rules.repairs import Repair
-from rlguard.runtime import causes, dashboard, evidence, ledger, log, rehearsal, repairing, settings, wording
+from rlguard.runtime import causes, dashboard, evidence, ledger, log, rehearsal, repairing, settings, signals, wording
 from rlguard.runtime.errors import GuardError
 from rlguard.runtime.host import Host
 from rlguard.runtime.runs import Run
@@ -53,7 +56,9 @@ PATIENCE = 30.0
 
 def action_for(fault: Fault, active: settings.Settings) -> str:
     default = fault.default or fault.rule.default
-    if fault.users_code or (default == "fix" and fault.repair is None):
+    if fault.users_code or fault.held_back or (default == "fix" and fault.repair is None):
+        default = "warn"
+    if default == "raise" and active.mode == "fix" and _would_end_a_search(fault):
         default = "warn"
     chosen = active.rules.get(fault.rule.name)
     if chosen == "fix":
@@ -118,8 +123,8 @@ def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
             causes.note(fault, fault.leaves, scene.run, scene.host)
             if repair.drops_rows:
                 scene.run.lost["rlguard"] += len(fault.rows)
-    except repairing.OriginalFailed:
-        pass
+    except repairing.OriginalFailed as error:
+        signals.pass_on(error)
     finally:
         _report(fault, scene, "fix" if repaired else "warn", outcome)
     return repaired
@@ -130,11 +135,20 @@ def _ranks_agree(fault: Fault, scene: Scene) -> bool:
     return scene.host.peers.agree(question, PATIENCE + 2 * scene.seconds)
 
 
+def _would_end_a_search(fault: Fault) -> bool:
+    """A search expects some of its trials to fail, and goes on. A user's rule stops as it was declared."""
+    if (fault.default or fault.rule.default) != "raise" or fault.rule.is_the_users:
+        return False
+    homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(home.startswith(supported.SEARCHES) for home in homes)
+
+
 def _why_unchanged(fault: Fault) -> str:
-    if not fault.users_code:
-        return _UNCHANGED
-    on_request = f"; RLGUARD_RULES={fault.rule.name}=fix repairs it all the same" * bool(fault.repair)
-    return f"none, as your own {fault.users_code} comes after this check{on_request}"
+    reason = f"your own {fault.users_code} comes after this check" if fault.users_code else fault.held_back
+    if not reason:
+        return "none, as a stop would end the whole hyperparameter search" if _would_end_a_search(fault) else _UNCHANGED
+    on_request = f"; RLGUARD_RULES={fault.rule.name}=fix repairs it all the same" if fault.repair else ""
+    return f"none, as {reason}{on_request}"
 
 
 def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Describe:
@@ -153,7 +167,8 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
     if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
         scene.run.said.add(identity)
         # A rank that stops must say why.
-        aloud = action == "raise" or not shared or scene.host.peers.speaks(identity)
+        aloud = action == "raise" or _is_this_ranks_to_say(fault, shared, identity, scene.host)
+        aloud = aloud and not rehearsal.is_read()  # there the checker prints each finding
         level = logging.ERROR if action == "raise" else logging.WARNING
         explained = action != "raise" and causes.KEY in fault.details
         log.emit(level if aloud and not routine and not explained else logging.DEBUG, describe()[0])
@@ -162,6 +177,13 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
                 level, f"rlguard: {fault.rule.name} {outcome}, for the cause that {fault.details[causes.KEY]} gave"
             )
     return describe
+
+
+def _is_this_ranks_to_say(fault: Fault, shared: bool, identity: str, host: Host) -> bool:
+    if shared:
+        return host.peers.speaks(identity)
+    # Any number of ranks may have a user's fault, so the first to come says it.
+    return not fault.rule.is_the_users or host.peers.speaks(identity, rank_0_first=False)
 
 
 def _source_of(fault: Fault, scene: Scene) -> Source | None:

@@ -40,6 +40,7 @@ def arm(package: str, watch: ImportWatch, late: bool) -> None:
         watch.names.add(name)
         if sys.modules.get(name) is not None and not watch.defer_if_unfinished(name):
             _attach(package, sys.modules[name], name, late)
+    _host_of(package).peers.join()
 
 
 def arm_late(package: str, watch: ImportWatch) -> None:

@@ -69,9 +69,14 @@ def end(reason: Ending) -> None:
         _note("end", reason=reason, ranks=int(ranks))
         sys.stdout.flush()
         sys.stderr.flush()
-        time.sleep(_LONGEST_WAIT * _is_read())
+        time.sleep(_LONGEST_WAIT * is_read())
     finally:
         os._exit(1)
+
+
+def is_read() -> bool:
+    """Whether this is a rehearsal whose notes and record reach the checker."""
+    return bool(settings.REHEARSAL_FOLDER) and os.path.exists(os.path.join(settings.REHEARSAL_FOLDER or "", MARKER))
 
 
 def _attach(module: ModuleType, name: str) -> None:
@@ -88,10 +93,6 @@ def _attach(module: ModuleType, name: str) -> None:
 def _before_optimizer_step(*_: object) -> None:
     if not any(_ALLOCATING.search(frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())):
         end("step")
-
-
-def _is_read() -> bool:
-    return os.path.exists(os.path.join(settings.REHEARSAL_FOLDER or "", MARKER))
 
 
 def _put_before(module: ModuleType, path: str, action: Callable[[], None]) -> None:
@@ -121,7 +122,7 @@ def _pieces(tokens: Tokens) -> list[dict[str, Any]]:
 
 def _note(kind: str, **fields: object) -> None:
     _seen.add(kind)
-    if not _is_read():
+    if not is_read():
         return
     rank = os.environ.get("RANK", "0").zfill(6)
     path = os.path.join(settings.REHEARSAL_FOLDER or "", f"{kind}-{rank}-{os.urandom(4).hex()}")

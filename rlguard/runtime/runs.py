@@ -57,6 +57,7 @@ class Counts:
 class Run:
     def __init__(self) -> None:
         self.number = next(_numbers)
+        self.name = ""
         self.said: set[object] = set()
         """The findings that have been printed for this run."""
         self.lost: Counter[str] = Counter()
@@ -88,6 +89,15 @@ def of(owner: object) -> Run:
                 return of(None)
         _runs.setdefault(key, Run())
     return _runs[key]
+
+
+def name_of(owner: object) -> str:
+    run, kind = of(owner), type(owner).__name__
+    if not run.name:
+        named: Counter[str] = of(None).memory("names", Counter)
+        named[kind] += 1
+        run.name = kind if named[kind] == 1 else f"{kind} {named[kind]}"
+    return run.name
 
 
 def remembers(owner: object, guard: object, key: str) -> bool:

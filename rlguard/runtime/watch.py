@@ -86,6 +86,7 @@ def contained(callback: "Callable[..., None]", *args: object) -> None:
     try:
         callback(*args)
     except Exception as error:
-        from rlguard.runtime import log
+        from rlguard.runtime import log, signals
 
+        signals.pass_on(error)
         log.notice(f"{args[-1]} runs unguarded: {log.describe_bug(error)}")

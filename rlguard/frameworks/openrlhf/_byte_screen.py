@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rlguard.runtime import signals
+
 Pairs = dict[int, Sequence[str]]
 
 # GPT-2's split, and the one below of Llama 3 and Qwen, always end a piece between a letter and a space.
@@ -93,7 +95,8 @@ def _always_one_token(eos: str, added: list[str]) -> bool:
 def _steps(component: Any, members: str) -> list[dict[str, Any]]:
     try:
         spec = json.loads(component.__getstate__()) if component is not None else {members: []}
-    except Exception:  # a component written in Python has no description
+    except Exception as error:  # a component written in Python has no description
+        signals.pass_on(error)
         return [{"type": "custom"}]
     return list(spec.get(members, [spec]))
 

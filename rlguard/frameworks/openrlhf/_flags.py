@@ -12,6 +12,8 @@ _FLAT_NAMES = {
     "algo.kl.init_coef": "init_kl_coef",
     "algo.kl.target": "kl_target",
     "algo.kl.use_loss": "use_kl_loss",
+    "ckpt.load_enable": "load_checkpoint",
+    "ckpt.path": "ckpt_path",
     "critic.freezing_steps": "freezing_actor_steps",
     "critic.model_name_or_path": "critic_pretrain",
     "ds.lora.rank": "lora_rank",

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from rlguard.runtime import signals
+
 _SHARED = ("tokenizer", "strategy", "apply_chat_template", "prompts", "chosens", "rejects", "extras")
 """OpenRLHF's own attributes, which are large, and which reading an item leaves alone."""
 _LIBRARIES = ("openrlhf", "torch", "typing", "builtins")
@@ -29,7 +31,7 @@ class Twin:
         members = [value for each in classes for name, value in vars(each).items() if not _is_bookkeeping(name)]
         if not members or not all(map(_is_self_contained, members)):
             return None
-        with contextlib.suppress(Exception):  # an open file or a lock cannot be copied
+        with signals.suppress(Exception):  # an open file or a lock cannot be copied
             return cls(dataset)
         return None
 

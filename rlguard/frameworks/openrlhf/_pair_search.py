@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rlguard.frameworks import _callers, _vocabulary
 from rlguard.frameworks.openrlhf import _own_items
 from rlguard.frameworks.openrlhf._byte_screen import ByteScreen
+from rlguard.runtime import signals
 
 _CHUNK = 256
 _COLUMNS = ("prompts", "chosens", "rejects", "extras")
@@ -48,7 +49,8 @@ def identical_rows(dataset: Any) -> Found:
 def _search(dataset: Any) -> dict[int, bool]:
     try:
         return _search_in_batches(dataset)
-    except _Unexpected:
+    except _Unexpected as error:
+        signals.pass_on(error)
         return _read_each(dataset)
 
 
@@ -65,7 +67,8 @@ def _served_identical(dataset: Any, row: int) -> bool:
     try:
         chosen, chosen_mask, rejected, rejected_mask, *_ = dataset[row]
         return bool(chosen.equal(rejected) and chosen_mask.equal(rejected_mask))
-    except (TypeError, AttributeError, ValueError):  # a malformed row has its own rule, and a subclass its own form
+    except (TypeError, AttributeError, ValueError) as error:  # `malformed-row`, or a subclass's own form
+        signals.pass_on(error)
         return False
 
 

@@ -32,12 +32,10 @@ def check(
         first = next((cell for cell in _tables.cells(table, column) if cell is not None), "")
         if not chat and (isinstance(first, (list, dict)) or (setting in strict and not isinstance(first, str))):
             fix = f"pass {flag('data.apply_chat_template')} for lists of messages; otherwise make the column text"
-            rows = _tables.without(len(table), list(gone))
-            return (
-                malformed_row.found(column, rows, f"has the type {type(first).__name__}, not str", len(table), fix)
-                if rows
-                else None
-            )
+            problem, rows = f"has the type {type(first).__name__}, not str", _tables.without(len(table), list(gone))
+            if malformed_row.is_sharegpt_message(first):
+                problem, fix = malformed_row.SHAREGPT_PAIR, ""
+            return malformed_row.found(column, rows, problem, len(table), fix) if rows else None
     for setting, column in columns.items() if chat and crashed else ():
         problems = (
             None if isinstance(cell, str) and setting not in strict else malformed_row.chat_problem(cell)

@@ -35,7 +35,10 @@ def backward(call: Call) -> Steps:
         trainer = _callers.nearest_self(call)
         online = hasattr(trainer, "replay_buffer")
         role = ("critic" if hasattr(trainer, "critic") else "policy") if online else "model"
-        memory["progress"] = Progress(engine.optimizer, call.peers, role=role, from_rewards=online)
+        name = "" if online or trainer is None else call.name_of(trainer)
+        memory["progress"] = Progress(
+            engine.optimizer, call.peers, engine.module, trainer=name, role=role, from_rewards=online
+        )
         models = _models.fields(engine.module, engine.optimizer, getattr(trainer, "ref_model", None))
         yield Emit(Setup(**models, tokenizer=getattr(trainer, "tokenizer", None), **_sizes(engine)))
     memory["progress"].losses.append(call["loss"].detach() / engine.gradient_accumulation_steps())
@@ -66,7 +69,7 @@ def saving(call: Call) -> Steps:
         midway = call.target.function_name == "save_ckpt" or any(
             each.f_code.co_name in _CHECKPOINTS for each in call.callers()
         )
-        yield progress.look("save" if midway else "end")
+        yield from progress.look("save" if midway else "end")
     yield RUN
 
 

@@ -1,16 +1,17 @@
 """What SFTDataset and RewardDataset make of a row's answer: whether it starts where it should, and is whole."""
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from rlguard.frameworks import _callers, _filters, _long_rows, _tables, _templates, _vocabulary
+from rlguard.frameworks.openrlhf import _eval_sets
 from rlguard.frameworks.openrlhf._flags import flag
 from rlguard.rules import cut_text, stop_token, template_mismatch
 from rlguard.rules.base import Fault
 from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
 
@@ -42,8 +43,8 @@ def answers(call: Call) -> Steps:
         sources = zip(numbers, _filters.source_rows(filters, numbers, size), strict=True)
         sample = [each for row, source in sources for each in _compared(dataset, row, table, source)]
         found = _too_long(dataset) if call.wants(cut_text.RULE) else _long_rows.Search([], complete=True)
-    yield template_mismatch.check(sample, size)
-    yield _cut(dataset, _filters.source_rows(filters, found.rows, size), found.complete)
+    yield _eval_sets.labelled(call, template_mismatch.check(sample, size))
+    yield _eval_sets.labelled(call, _cut(dataset, _filters.source_rows(filters, found.rows, size), found.complete))
 
 
 def _is_pairs(dataset: Any) -> bool:
@@ -59,7 +60,7 @@ def _too_long(dataset: Any) -> _long_rows.Search:
     roomier.max_length = limit + 1
 
     def is_too_long(row: int) -> bool:
-        with contextlib.suppress(TypeError):  # a null is `malformed-row`
+        with signals.suppress(TypeError):  # a null is `malformed-row`
             item = roomier[row]
             if not _is_pairs(dataset):
                 return bool(item[0].shape[-1] > limit and item[2][..., : limit - 1].any())

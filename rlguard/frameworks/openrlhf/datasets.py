@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from rlguard.frameworks import _callers, _filters, _tables
-from rlguard.frameworks.openrlhf import _rows
+from rlguard.frameworks.openrlhf import _eval_sets, _rows
 from rlguard.frameworks.openrlhf._flags import flag, value
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row
 from rlguard.rules.base import Fault
@@ -126,11 +126,11 @@ def _construct(
     # So may one with its own __getitem__, unless the constructor has already crashed.
     readers = ("process_data",) if call.error else ("process_data", "__getitem__")
     if not _callers.first_override(dataset, readers, "openrlhf") and table.format["type"] != "custom":
-        yield malformed(table, dropped)
+        yield _eval_sets.labelled(call, malformed(table, dropped))
     if filtered and dropped:
         lost = dropped_rows.by_reason(dropped, reasons(filtered.before.select(dropped)))
         # This may be an eval set. If it is the training set, the trainer's guard stops the run.
-        yield empty_dataset.check_filter(lost, len(filtered.before), fatal=False)
+        yield _eval_sets.labelled(call, empty_dataset.check_filter(lost, len(filtered.before), fatal=False))
 
 
 def _columns(dataset: Any, *keys: str) -> dict[str, str]:

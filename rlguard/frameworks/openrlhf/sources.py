@@ -1,6 +1,7 @@
 """Keeps each dataset's table as it was given, for the evidence."""
 
 from rlguard.frameworks import _sources
+from rlguard.rules.base import EVAL_SET
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import Steps, guard
 from rlguard.runtime.targets import Target
@@ -15,5 +16,5 @@ from rlguard.runtime.targets import Target
 )
 def given(call: Call) -> Steps:
     if call.wants_evidence:
-        call.keep_sources(call.instance, {"": _sources.table(call["dataset"])})
+        call.keep_sources(call.instance, dict.fromkeys(("", EVAL_SET), _sources.table(call["dataset"])))
     yield None

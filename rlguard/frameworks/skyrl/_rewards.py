@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlguard.rules import malformed_reward
+from rlguard.runtime import signals
 
 
 def is_valid(reward: Any) -> bool:
@@ -16,5 +17,6 @@ def totals(rewards: Any) -> list[float] | None:
         if any(getattr(reward, "ndim", 0) for reward in rewards):
             return None
         return [float(sum(reward) if isinstance(reward, list) else reward) for reward in rewards]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        signals.pass_on(error)
         return None

@@ -21,7 +21,7 @@ def optimizer_step(call: Call) -> Steps:
     memory, optimizer = call.memory(call.instance), call["optimizer"]
     if "progress" not in memory or memory["progress"].optimizer() is not optimizer:
         role = "critic" if call["name"] == "critic" else "policy"
-        memory["progress"] = Progress(optimizer, call.peers, role=role, from_rewards=role == "policy")
+        memory["progress"] = Progress(optimizer, call.peers, call["model"], role=role, from_rewards=role == "policy")
         yield Emit(Setup(**_models.fields(call["model"], optimizer)))
     memory["progress"].prepare()
     yield RUN
@@ -34,4 +34,4 @@ def optimizer_step(call: Call) -> Steps:
 )
 def saving(call: Call) -> Steps:
     if progress := call.memory(call.instance).get("progress"):
-        yield progress.look("save")
+        yield from progress.look("save")

@@ -1,6 +1,5 @@
 """Which of TRL's trainers a class is, and which of its methods still do what TRL's do."""
 
-import contextlib
 import dis
 import functools
 import importlib
@@ -9,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from rlguard.frameworks import _callers, _tables
-from rlguard.runtime import layers, patching
+from rlguard.runtime import layers, patching, signals
 
 GUARDED = {
     "sft": "SFTTrainer",
@@ -126,7 +125,7 @@ def _trls_class(name: str) -> type | None:
     """The copy may have taken its place in every module, but it is still a subclass of Trainer."""
     from transformers import Trainer
 
-    with contextlib.suppress(Exception):
+    with signals.suppress(Exception):
         importlib.import_module(f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer")
     known = patching.subclasses_of(Trainer)
     return next((cls for cls in known if cls.__name__ == name and cls.__module__.startswith("trl.")), None)

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from rlguard.events import Step, Weights
-from rlguard.frameworks import _callers, _deepspeed, _gap, _weights
+from rlguard.frameworks import _deepspeed, _gap, _optimizers, _weights
 from rlguard.frameworks._progress import Progress
 from rlguard.frameworks.trl import _origin
 from rlguard.frameworks.trl._targets import in_transformers
@@ -15,7 +15,7 @@ from rlguard.runtime.targets import Target
 
 _GAP = "sampling/sampling_logp_difference/mean"
 _EMITS: dict[str, Any] = {"emits": [Step, Weights], "supplies": ["gradient_norm", "absolute_gap", "kept"]}
-_OPTIMIZERS = ("torch", "transformers", "bitsandbytes", "torchao", "apex", "schedulefree", "galore_torch", "optimi")
+_CLIPPING = ("_clip_grad_norm", "_get_grad_norm")
 
 
 def _in_accelerate(path: str) -> Target:
@@ -24,7 +24,7 @@ def _in_accelerate(path: str) -> Target:
 
 @guard(in_transformers("trainer:Trainer.train"), subclasses=True, run_of=instance)
 def training(call: Call) -> Steps:
-    """As the outer call, it shows whose optimizer the others see."""
+    """Remember the trainer, so that the hooks inside train() can tell its optimizer from any other."""
     if not _origin.is_trl(call.instance):
         yield NOT_OURS
     if call.instance.args.device.type != "xla":  # there a read would cut the graph in two
@@ -35,13 +35,14 @@ def training(call: Call) -> Steps:
 @training.also(in_transformers("trainer_callback:CallbackHandler.on_train_begin"), inner=True)
 def begins(call: Call) -> Steps:
     yield RUN
-    if call.outer:
+    if call.outer and _is_the_trainers(call, "callback_handler"):
         call.outer.notes.pop("progress", None)  # auto_find_batch_size starts again
         _progress(call)
 
 
-def _note_loss(loss: Any, outer: Call | None) -> bool:
-    if outer and (progress := outer.notes.get("progress")) and getattr(loss, "ndim", None) == 0:
+def _note_loss(accelerator: Any, loss: Any, outer: Any) -> bool:
+    progress = outer.notes.get("progress")
+    if progress and accelerator is outer.instance.accelerator and getattr(loss, "ndim", None) == 0:
         progress.losses.append(loss.detach())
     return True
 
@@ -50,21 +51,23 @@ def _note_loss(loss: Any, outer: Call | None) -> bool:
     _in_accelerate("accelerator:Accelerator.backward"),
     reads=["loss"],
     inner=True,
-    only_if_it_raises=lambda args, outer: _note_loss(args[1], outer),  # that is all, and it comes for each micro-batch
+    only_if_it_raises=lambda args, outer: _note_loss(args[0], args[1], outer),  # that is all, for each micro-batch
 )
 def backward(call: Call) -> Steps:
-    _note_loss(call["loss"], call.outer)
+    _note_loss(call.instance, call["loss"], call.outer)
     yield None
 
 
 @training.also(
     _in_accelerate("accelerator:Accelerator.clip_grad_norm_"),
     inner=True,
-    only_if_it_raises=lambda _, outer: functools.partial(outer.notes.__setitem__, "norm"),
+    only_if_it_raises=lambda args, outer: (
+        args[0] is not outer.instance.accelerator or functools.partial(outer.notes.__setitem__, "norm")
+    ),
 )
 def clipping(call: Call) -> Steps:
     yield RUN
-    if call.outer:
+    if call.outer and _is_the_trainers(call, "accelerator"):
         call.outer.notes["norm"] = call.result
 
 
@@ -90,16 +93,16 @@ def update(call: Call) -> Steps:
         return
     assert call.outer
     trainer, scaled = call.outer.instance, optimizer.scaler is not None and optimizer.scaler.is_enabled()
-    if gap := _gap_of(trainer):
-        yield gap
-    norm, unseen = _norm(trainer, notes)
+    yield _gap_of(call, trainer)
+    norm = _norm(trainer, notes)
     progress.prepare()
     norm, skipped = yield from progress.before_update(
         [] if norm is None else [norm],
         lambda: call.with_result(None),
+        has_gradient=not scaled,
         step=trainer.state.global_step + 1,
         scaled=scaled,
-        users_code=lambda: unseen or _own_optimizer(optimizer),
+        users_code=lambda: _optimizers.users_code(optimizer),
     )
     yield RUN
     overflowed = scaled and (optimizer.step_was_skipped or not math.isfinite(norm or 0.0))
@@ -108,14 +111,40 @@ def update(call: Call) -> Steps:
 
 @training.also(in_transformers("trainer:Trainer._save_checkpoint"), inner=True, subclasses=True, emits=[Weights])
 def checkpoint(call: Call) -> Steps:
-    if progress := _progress(call):
-        yield progress.look("save")
+    """Every rank comes here, before the old checkpoints are removed."""
+    if call.outer and call.outer.instance is call.instance and (progress := _progress(call)):
+        yield from progress.look("save")
+        yield from _while_saving(call, call.instance)
+
+
+@training.also(in_transformers("trainer:Trainer.save_model"), subclasses=True, emits=[Weights], run_of=instance)
+def own_save(call: Call) -> Steps:
+    """The user may call it at any time, also after train() has stopped, and on one rank only."""
+    if "progress" not in call.memory(call.instance):
+        yield NOT_OURS
+    yield from _before_own_save(call, call.instance)
+
+
+@training.also(
+    in_transformers("modeling_utils:PreTrainedModel.save_pretrained"),
+    Target("peft.peft_model:PeftModel.save_pretrained", None, "trl"),
+    _in_accelerate("accelerator:Accelerator.save_model"),
+    _in_accelerate("accelerator:Accelerator.save_state"),
+    inner=True,
+    emits=[Weights],
+)
+def save_in_a_callback(call: Call) -> Steps:
+    if call.outer is None or "progress" not in call.outer.notes:
+        return
+    trainer = call.outer.instance
+    if any(each is call.instance for each in (trainer.accelerator, *trainer.model.modules())):
+        yield from _before_own_save(call, trainer)
 
 
 @training.also(in_transformers("trainer_callback:CallbackHandler.on_train_end"), inner=True, emits=[Weights])
 def ends(call: Call) -> Steps:
-    if progress := _progress(call):
-        yield progress.look("end")
+    if _is_the_trainers(call, "callback_handler") and (progress := _progress(call)):
+        yield from progress.look("end")
 
 
 @training.also(*_deepspeed.STEP("trl"), run_of=lambda call: call.outer and call.outer.instance, **_EMITS)
@@ -125,7 +154,7 @@ def engine_step(call: Call) -> Steps:
         yield NOT_OURS
         return
     trainer = call.outer.instance
-    yield _gap_of(trainer)
+    yield _gap_of(call, trainer)
     yield from _deepspeed.at_step(call, progress, step=trainer.state.global_step + 1)
 
 
@@ -139,6 +168,27 @@ def zero_update(call: Call) -> Steps:
     yield from _deepspeed.at_update(call)
 
 
+def _is_the_trainers(call: Call, attribute: str) -> bool:
+    """A callback may run a loop of its own."""
+    return call.outer is not None and getattr(call.outer.instance, attribute) is call.instance
+
+
+def _before_own_save(call: Call, trainer: Any) -> Steps:
+    memory = call.memory(trainer)
+    if not memory.get("is saving"):
+        yield from memory["progress"].look_alone("save", trainer.model)
+        yield from _while_saving(call, trainer)
+
+
+def _while_saving(call: Call, trainer: Any) -> Steps:
+    """One way to save calls the next, and one look is enough."""
+    call.memory(trainer)["is saving"] = True
+    try:
+        yield RUN
+    finally:
+        call.memory(trainer)["is saving"] = False
+
+
 def _progress(call: Call) -> Progress | None:
     notes = call.outer.notes if call.outer else {}
     trainer, progress = notes.get("trainer"), notes.get("progress")
@@ -146,35 +196,34 @@ def _progress(call: Call) -> Progress | None:
         return None
     if progress is None or progress.optimizer() is not trainer.optimizer:
         online = any(hasattr(trainer, name) for name in ("reward_funcs", "reward_model"))
-        progress = notes["progress"] = Progress(trainer.optimizer, call.peers, from_rewards=online)
+        progress = Progress(
+            trainer.optimizer, call.peers, trainer.model, trainer=call.name_of(trainer), from_rewards=online
+        )
+        notes["progress"] = call.memory(trainer)["progress"] = progress
     return progress
 
 
-def _norm(trainer: Any, notes: dict[str, Any]) -> tuple[Any, str]:
-    """One that all ranks share, or None. With it comes the user's code that may have changed the gradient since."""
-    clipped, callback = notes.pop("norm", None), _origin.own_callback(trainer, "on_pre_optimizer_step")
+def _norm(trainer: Any, notes: dict[str, Any]) -> Any:
+    """Return one that all ranks share, or None. It is taken afresh if the user's code may have changed the gradient."""
+    clipped = notes.pop("norm", None)
+    own_code = _origin.own_callback(trainer, "on_pre_optimizer_step") or _origin.users_code(trainer, *_CLIPPING)
     # Otherwise it was the user who clipped, and perhaps only a part.
     from_trainer = clipped is not None and (trainer.args.max_grad_norm or hasattr(trainer, "_get_grad_norm"))
-    plain = from_trainer and not callback and not getattr(trainer, "use_vllm", False)
+    plain = from_trainer and not own_code and not getattr(trainer, "use_vllm", False)
     notes["plain"] = trainer.optimizer if plain else None
-    if (callback or not from_trainer) and not trainer.is_fsdp_enabled:
+    if (own_code or not from_trainer) and not trainer.is_fsdp_enabled:
         norm = _weights.gradient_norm(_weights.held_by(trainer.optimizer))
         if norm is not None:
-            return norm, ""
-    return clipped if from_trainer else None, callback
+            return norm
+    return clipped if from_trainer else None
 
 
-def _own_optimizer(optimizer: Any) -> str:
-    basic = _weights.basic(optimizer)
-    known = _callers.defined_in(type(basic).step, *_OPTIMIZERS) and not basic._optimizer_step_pre_hooks
-    return "" if known else "optimizer"
-
-
-def _gap_of(trainer: Any) -> Emit | None:
+def _gap_of(call: Call, trainer: Any) -> Emit | None:
     """TRL has gathered it for its metrics."""
     attributes = vars(trainer)
     gaps = attributes.get("use_vllm") and "_metrics" in attributes and trainer._metrics["train"].get(_GAP)
     if not gaps:
         return None
     plain = _gap.is_plain(trainer.args) and not trainer.args.generation_kwargs
-    return Emit(Step(step=trainer.state.global_step + 1, absolute_gap=gaps[-1], plain_sampling=plain))
+    step = trainer.state.global_step + 1
+    return Emit(Step(step=step, trainer=call.name_of(trainer), absolute_gap=gaps[-1], plain_sampling=plain))

@@ -13,7 +13,7 @@ from rlguard.frameworks.trl._targets import group_trainers, in_transformers, mov
 from rlguard.rules import cut_text, no_loss_tokens
 from rlguard.runtime import settings
 from rlguard.runtime.call import Call
-from rlguard.runtime.guard import NOT_OURS, RUN, Emit, Steps, guard, instance
+from rlguard.runtime.guard import NOT_OURS, RUN, Emit, Steps, Unwatched, guard, instance
 
 _PREFERENCES = {"dpo", "kto", "cpo", "orpo"}
 _LOSS = tuple(name for name in _origin.LOSS if name != "get_batch_samples")
@@ -43,6 +43,9 @@ def batches(call: Call) -> Steps:
     trainer, first, drawn = call.instance, call.outer.notes["first"], call.result[0]
     if trainer is not call.outer.instance or _ONLINE.intersection(_origin.kinds(type(trainer))):
         return
+    if any(isinstance(batch, Mapping) and "shift_labels" in batch and "labels" not in batch for batch in drawn):
+        reason = "its batches have only shifted labels, as under Ulysses, so no stop token or loss mask is checked"
+        yield Unwatched(type(trainer), reason)
     ends = trainer.state.global_step + 1 >= trainer.state.max_steps or bool(settings.REHEARSAL_FOLDER)
     for number, batch in enumerate(drawn, 1):
         if first.done:

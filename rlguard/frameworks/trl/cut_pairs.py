@@ -9,6 +9,7 @@ from rlguard.frameworks.trl._splits import Split
 from rlguard.frameworks.trl._targets import constructors
 from rlguard.rules import cut_text
 from rlguard.rules.base import Fault
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
 
@@ -25,6 +26,7 @@ def cut_pairs(call: Call) -> Steps:
     if tokenizer is None or getattr(trainer, "is_encoder_decoder", False):
         return
     splits = [split for split in _splits.of(trainer, filters) if _tables.is_table(split.dataset)]
+    unfiltered = {split.label: each.before for split, each in zip(splits, filters, strict=False)}
     name = call.target.class_name
     if name == "KTOTrainer" and len(filters) == len(splits):  # it shuffles after its filter
         splits = [Split(split.label, each.after, each.source_rows) for split, each in zip(splits, filters, strict=True)]
@@ -34,7 +36,10 @@ def cut_pairs(call: Call) -> Steps:
         if _splits.own_transform(split.dataset):
             continue
         if name == "DPOTrainer" or "completion_ids" in split.dataset.column_names:
-            faults = [_cut_when_joined(trainer, split), *_cut_apart(trainer, tokenizer, split)]
+            faults = [
+                _cut_when_joined(trainer, split, unfiltered.get(split.label)),
+                *_cut_apart(trainer, tokenizer, split),
+            ]
         else:
             faults = [_cut_while_building(trainer, tokenizer, split)]
         for fault in faults:
@@ -57,7 +62,8 @@ def cut_prompts(call: Call) -> Steps:
             try:
                 text = maybe_apply_chat_template(_tables.rows_of(table, [row], ["prompt"])[0], tokenizer)["prompt"]
                 return len(_vocabulary.encode(tokenizer, text))
-            except Exception:  # that is `malformed-row`
+            except Exception as error:  # that is `malformed-row`
+                signals.pass_on(error)
                 return 0
 
         sizes = map(_long_rows.most_tokens, _tables.cells(table, "prompt"))
@@ -65,9 +71,7 @@ def cut_prompts(call: Call) -> Steps:
         yield _fault(split, "prompt", found, _limit(_prompt_limit.SETTING, limit, _START))
 
 
-def _cut_when_joined(trainer: Any, split: Split) -> Fault | None:
-    import numpy as np
-
+def _cut_when_joined(trainer: Any, split: Split, unfiltered: Any) -> Fault | None:
     table, cut = split.dataset, _pairs.dpo_truncation(trainer)
     columns = _pairs.columns_in(table.column_names)
     if not columns and not _splits.own_collator(trainer):  # KTO's
@@ -75,16 +79,24 @@ def _cut_when_joined(trainer: Any, split: Split) -> Fault | None:
         columns = [name for name in ("completion_ids", "prompt_ids") if name in table.column_names]
     if not cut.limit or not columns or not columns[-1].startswith("prompt"):
         return None
-    *answers, prompts = (_tables.lengths(table, column) for column in columns)
-    lengths = prompts + np.maximum.reduce(answers)
-    long = (lengths > cut.limit).nonzero()[0]
+    long = (_joined_lengths(table, columns) > cut.limit).nonzero()[0]
     # A pair that the cut leaves the same on both sides is `identical-pair`.
     seen = zip(long.tolist(), _tables.arrays(table.select(long), columns), strict=True)
     if not (rows := [number for number, row in seen if not cut.reason(row)]):
         return None
-    fix = cut_text.length_to_fit("max_length", lengths[rows].tolist(), len(table))
+    # The length must also suit the rows that this limit has dropped, or made the same on both sides.
+    given = unfiltered if set(columns) <= set(getattr(unfiltered, "column_names", ())) else table
+    lengths = _joined_lengths(given, columns)
+    fix = cut_text.length_to_fit("max_length", lengths[lengths > cut.limit].tolist(), len(given))
     limit = cut_text.Limit(cut.limit, f"max_length={cut.limit}", _START if cut.keep_end else _END, fix)
     return _fault(split, "row", _long_rows.Search(rows, complete=True), limit)
+
+
+def _joined_lengths(table: Any, columns: list[str]) -> Any:
+    import numpy as np
+
+    *answers, prompts = (_tables.lengths(table, column) for column in columns)
+    return prompts + np.maximum.reduce(answers)
 
 
 def _cut_apart(trainer: Any, tokenizer: Any, split: Split) -> Iterator[Fault | None]:

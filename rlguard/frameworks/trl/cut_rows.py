@@ -58,11 +58,13 @@ def _survey(call: Call, split: Split, packed: bool, keep_end: bool) -> Steps:
     columns = collation.columns_of(table)
     seen = zip(long.tolist(), _tables.arrays(table.select(long), columns), strict=True)
     # What is cut off may be only the padding of a row that its owner has tokenised.
-    harmed = ((number, row) for number, row in seen if keep_end or collation.mask(row)[limit:].any())
-    if not (rows := [number for number, row in harmed if not collation.has_no_loss(row)]):
+    harmed = {
+        number: collation.has_no_loss(row) for number, row in seen if keep_end or collation.mask(row)[limit:].any()
+    }
+    if not (rows := [number for number, has_no_loss in harmed.items() if not has_no_loss]):
         return
     effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
-    fix = cut_text.length_to_fit("max_length", lengths[rows].tolist(), len(table))
+    fix = cut_text.length_to_fit("max_length", lengths[list(harmed)].tolist(), len(table))
     # Only before packing has TRL shuffled the table that it cuts.
     shuffled = packed and getattr(trainer.args, "shuffle_dataset", False)
     numbers = sorted(_tables.positions(table)[rows].tolist()) if shuffled else rows

@@ -1,15 +1,17 @@
 """Preference pairs, compared by the ids that the trainer has already made."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from rlguard.frameworks import _tables
+from rlguard.frameworks import _dropped_pairs, _tables
 from rlguard.frameworks.trl import _origin, _splits
 from rlguard.frameworks.trl._pairs import LAYOUTS, Truncation, columns_in, dpo_truncation
 from rlguard.frameworks.trl._splits import TRAIN, Split
 from rlguard.frameworks.trl._targets import COLLATOR, in_transformers, moved, stable
+from rlguard.frameworks.trl._training_pairs import TrainingPairs
 from rlguard.rules import empty_dataset, identical_pair
-from rlguard.rules.repairs import Edits, set_attribute
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import NOT_OURS, RUN, Steps, guard, instance
 
@@ -56,16 +58,42 @@ def streamed_pairs(call: Call) -> Steps:
             yield identical_pair.in_batch(reason)
 
 
-@identical_pairs.also(in_transformers("trainer:Trainer.train"), rules=[identical_pair.RULE], run_of=instance)
-def customised_later(call: Call) -> Steps:
-    """People also assign a collator or patch the loss once the trainer is built, which is after the drop."""
-    trainer = call.instance
-    whole, kept = call.memory(trainer).get("tables", (None, None))
-    if kept is None or trainer.train_dataset is not kept:
+@identical_pairs.also(
+    in_transformers("trainer:Trainer.train"),
+    rules=[identical_pair.RULE],
+    reads=["resume_from_checkpoint"],
+    run_of=instance,
+)
+def training(call: Call) -> Steps:
+    """Only now is it known whether the run resumes, and what the user has changed since the trainer was built."""
+    pairs: TrainingPairs | None = call.memory(call.instance).get("pairs")
+    if pairs is None:
         yield NOT_OURS
-    elif (own := _users_code(call, kept)) and not call.must_repair(identical_pair.RULE):
-        put_back = [set_attribute(trainer, "train_dataset", whole)]
-        yield identical_pair.dropped_too_early(len(whole) - len(kept), own, lambda: put_back)
+    elif state_file := _resumed_state(call):
+        yield from pairs.as_at_the_checkpoint(call, state_file)
+    elif not call.must_repair(identical_pair.RULE):
+        yield pairs.if_needed_after_all(call.instance, lambda: _users_code(call, pairs.held))
+    yield RUN
+
+
+@identical_pairs.also(in_transformers("trainer_callback:TrainerState.save_to_json"), reads=["json_path"], inner=True)
+def checkpoint(call: Call) -> Steps:
+    yield RUN
+    trainer, state_file = call.outer and call.outer.instance, Path(call["json_path"]).absolute()
+    pairs = call.memory(trainer).get("pairs")
+    if pairs and pairs.dropped and state_file.parent.name.startswith("checkpoint-"):
+        _dropped_pairs.leave_marker(state_file, len(pairs.whole), pairs.dropped)
+
+
+def _resumed_state(call: Call) -> Path | None:
+    """None also if there is no such checkpoint, which the trainer is about to report."""
+    from transformers.trainer import TRAINER_STATE_NAME, get_last_checkpoint
+
+    folder, output = call["resume_from_checkpoint"], call.instance.args.output_dir
+    if folder is True:
+        folder = os.path.isdir(output) and get_last_checkpoint(output)
+    state_file = Path(folder, TRAINER_STATE_NAME).absolute() if folder else None
+    return state_file if state_file and state_file.is_file() else None
 
 
 def _check_table(call: Call, split: Split, truncation: Truncation) -> Steps:
@@ -73,28 +101,27 @@ def _check_table(call: Call, split: Split, truncation: Truncation) -> Steps:
     if not (columns := columns_in(table.column_names)):
         return
     found = {row: why for row, ids in enumerate(_tables.arrays(table, columns)) if (why := truncation.reason(ids))}
+    rows = list(found)
+    droppable = bool(rows) and split.label == TRAIN and _teaches_nothing(trainer, call.target.class_name)
+    pairs = TrainingPairs(table, rows if droppable else [], trainer.args.max_steps)
+    if split.label == TRAIN:
+        call.memory(trainer)["pairs"] = pairs
     if not found:
         return
-    rows = list(found)
     if columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
         # CPO and ORPO cut while they build the dataset, but keep the texts.
         texts = zip(rows, *(_tables.cells(table.select(rows), side) for side in _SAME_TEXT), strict=True)
         cut = identical_pair.cut("max_length", trainer.max_length)
         found |= {row: cut for row, chosen, rejected in texts if chosen != rejected}
-
-    def drop() -> Edits:
-        return [set_attribute(trainer, "train_dataset", table.select(_tables.without(size, rows)))]
-
-    droppable = split.label == TRAIN and _teaches_nothing(trainer, call.target.class_name)
     fault = identical_pair.check(
         dict(zip(split.source_rows(rows), found.values(), strict=True)),
         size,
-        drop=drop if droppable else None,
+        drop=(lambda: pairs.without(trainer, rows)) if droppable else None,
         where=split.where,
         users_code=_users_code(call, table) if droppable else "",
+        held_back=pairs.what_has_counted_them(trainer) if droppable else "",
     )
     if (yield split.shown(fault, trainer)):
-        call.memory(trainer)["tables"] = table, trainer.train_dataset
         yield empty_dataset.after_dropping(fault, fatal=True)
 
 

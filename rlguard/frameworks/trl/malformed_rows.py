@@ -149,6 +149,8 @@ def _problem(cell: Any, column: str, template: str | None) -> str | None:
         return malformed_row.NULL
     if column == "label":
         return None if isinstance(cell, (bool, int, float)) else f"has the type {type(cell).__name__}, not bool"
+    if malformed_row.is_sharegpt_message(cell):
+        return malformed_row.SHAREGPT_PAIR
     if not isinstance(cell, list):
         return (
             None if isinstance(cell, str) else f"has the type {type(cell).__name__}, and is neither text nor messages"

@@ -16,7 +16,11 @@ def training(call: Call) -> Steps:
         yield NOT_OURS
     call.count_for(call.instance)
     call.notes["alone"] = call.peers.size() == 1
-    yield RUN
+    try:
+        yield RUN
+    finally:
+        if call.outer:  # a callback has run this trainer inside another
+            call.count_for(call.outer.instance)
 
 
 def _nothing_to_add(_: object, outer: Any) -> bool:

@@ -52,20 +52,9 @@ def batches(call: Call) -> Steps:
         call.outer.notes["drew a batch"] = True
 
 
-@train.also(in_transformers("trainer_callback:TrainerState.load_from_json"), inner=True)
-def checkpoint(call: Call) -> Steps:
-    yield RUN
-    if call.outer:
-        call.outer.notes["steps left at the checkpoint"] = call.result.max_steps - call.result.global_step
-
-
 def _why_no_batch(call: Call) -> Fault | None:
     trainer, dataset = call.instance, call.instance.train_dataset
-    state, dropped = trainer.state, call.rows_lost(trainer)["rlguard"]
-    if state.global_step:
-        cut_short = dropped and call.notes.get("steps left at the checkpoint", 0) > 0
-        return zero_steps.resumed_past_the_end(state.global_step, state.max_steps, dropped) if cut_short else None
-    if not _origin.is_stock(trainer, "_inner_training_loop"):
+    if trainer.state.global_step or not _origin.is_stock(trainer, "_inner_training_loop"):
         return None
     if own := _splits.own_loader(call):
         return zero_steps.took_none(cause=f"your own {own} led to no batch", fix=f"check {own}, and the batch size")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rlguard.runtime import signals
+
 
 def of_cells(cells: Sequence[Any]) -> Any:
     import numpy as np
@@ -18,6 +20,7 @@ def unstackable(columns: dict[str, Sequence[Any]], dtype: type | None = object) 
     for key, cells in columns.items():
         try:
             np.array(cells, dtype=dtype)
-        except ValueError:
+        except ValueError as error:
+            signals.pass_on(error)
             refused[key] = [getattr(cell, "shape", (len(cell),) if hasattr(cell, "__len__") else ()) for cell in cells]
     return refused

@@ -1,9 +1,9 @@
 """The transfer queue, in which V1 keeps a step's rows. Each stage fetches only the columns that it needs."""
 
-import contextlib
 from typing import Any
 
 from rlguard.rules.repairs import Edits, set_item
+from rlguard.runtime import signals
 from rlguard.runtime.targets import Target
 
 RUN_SAMPLE = Target("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._run_agent_loop", "0.7.1")
@@ -35,7 +35,7 @@ class _Columns:
 
 
 def extra_infos(batch: Any) -> dict[str, Any]:
-    with contextlib.suppress(Exception):  # a dataset of the user's need not have the column
+    with signals.suppress(Exception):  # a dataset of the user's need not have the column
         found = _Columns(batch).fetch("uid", "extra_info")
         return dict(zip(found.pop("uid").tolist(), found.pop("extra_info").tolist(), strict=True))
     return {}
@@ -43,7 +43,7 @@ def extra_infos(batch: Any) -> dict[str, Any]:
 
 def cells(batch: Any, name: str, keys: list[str] | None = None) -> list[Any] | None:
     """One column, in the order of these keys or of all the batch's."""
-    with contextlib.suppress(Exception):  # an agent loop of the user's need not fill it
+    with signals.suppress(Exception):  # an agent loop of the user's need not fill it
         column = _Columns(batch, keys).fetch(name).pop(name)
         return [row.tolist() for row in column.unbind()] if getattr(column, "is_nested", False) else column.tolist()
     return None

@@ -92,25 +92,29 @@ def schedule(call: Call) -> Steps:
     last = getattr(getattr(engine, "optimizer_config", None), "total_training_steps", None)
     if progress and last and getattr(getattr(engine, "lr_scheduler", None), "last_epoch", None) == last:
         call.memory(_optimizer(call))["ended"] = True
-        yield progress.look("end")
+        yield from progress.look("end")
 
 
 @engine_batch.also(
+    Target(f"{_ENGINE}.save_checkpoint", "0.6"),
     "verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint",
     emits=[Weights],
+    subclasses=True,
     run_of=_optimizer,
 )
 def saving(call: Call) -> Steps:
+    """An engine calls its checkpoint manager, and the older workers have only that."""
     memory = call.memory(_optimizer(call))
-    if "progress" in memory and "ended" not in memory:
-        yield memory["progress"].look("save")
+    has_looked = call.outer is not None and call.outer.target.function_name == "save_checkpoint"
+    if "progress" in memory and "ended" not in memory and not has_looked:
+        yield from memory["progress"].look("save")
 
 
 def _begin(call: Call, role: str) -> Any:
     optimizer, model = _optimizer(call), _part(call, "module")
     memory = call.memory(optimizer)
     if "progress" not in memory:
-        memory["progress"] = Progress(optimizer, call.peers, role=role, from_rewards=role == "policy")
+        memory["progress"] = Progress(optimizer, call.peers, model, role=role, from_rewards=role == "policy")
         if hasattr(model, "named_parameters"):  # Megatron has a list of pieces
             yield Emit(Setup(**_models.fields(model, optimizer)))
     return memory["progress"]

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 from rlguard.frameworks import _padding
@@ -14,6 +15,7 @@ from rlguard.runtime.guard import ATTEMPT, Steps, guard
 
 # The chat scheduler, agent loop and SGLang rollout of the releases that stack lists call .tolist() on its cells.
 _CHAT = "raw_prompt"
+_VERLS_OWN_NUMBERS = ("raw_prompt_ids",)
 
 
 @guard(
@@ -38,7 +40,12 @@ def collate(call: Call) -> Steps:
             return
         yield from _keep_unstackable_cells(call, rows)
         keys = _to_reshape(call.result, len(rows)) if call.error is None else None
-    if keys and _stacks_lists(call.wrapped):
+    if not keys or not _stacks_lists(call.wrapped):
+        return
+    if not call.must_repair(ragged_column.RULE):
+        # The user's code may do arithmetic on these. If their shapes ever clash, `DataProto.concat` mends that.
+        keys = [key for key in keys if key in _VERLS_OWN_NUMBERS or not _holds_numbers(call.result[key])]
+    if keys:
         yield ragged_column.reshaped(keys, functools.partial(_reshape, call.result, keys, rows))
 
 
@@ -53,6 +60,14 @@ def _to_reshape(batch: dict[str, Any], size: int) -> list[str] | None:
         if type(shape) is tuple and (len(shape) > 1 or (key == _CHAT and list in map(type, column))):
             keys.append(key)
     return keys
+
+
+def _holds_numbers(column: Any) -> bool:
+    """A None among them stands for a missing number."""
+    import numpy as np
+
+    kinds = set(map(type, column.flat)) - {type(None)}
+    return bool(kinds) and all(issubclass(kind, (Number, np.bool_)) for kind in kinds)
 
 
 def _keep_unstackable_cells(call: Call, rows: Any) -> Steps:

@@ -7,6 +7,7 @@ from rlguard.frameworks.verl import _prompts, _trainer
 from rlguard.rules import dropped_rows, empty_dataset, malformed_row
 from rlguard.rules.base import Fault, quoted
 from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
@@ -110,5 +111,6 @@ def _render_error(dataset: Any, prompt: Any) -> str | None:
     try:
         _prompts.rendered(dataset, prompt, **tools)
     except Exception as error:
+        signals.pass_on(error)
         return type(error).__name__
     return None

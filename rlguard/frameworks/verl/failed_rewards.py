@@ -22,13 +22,16 @@ def rate_limited(call: Call) -> Steps:
     manager, memory, cause = call.instance, call.memory(call.instance), call.notes.get("cause")
     memory["in a row"] = in_a_row = memory.get("in a row", 0) + 1 if cause else 0
     if not cause:
+        memory["has succeeded"] = True
         return
     sizes = [
         _trainer.setting(manager.config, name) for name in ("data.train_batch_size", "actor_rollout_ref.rollout.n")
     ]
     # A worker sees only its own share of a step.
-    fatal = all(sizes) and in_a_row >= sizes[0] * sizes[1]
-    effect = f"so did the {in_a_row - 1} before it, which makes a whole step's worth" if fatal else _ZERO
+    steps = in_a_row // (sizes[0] * sizes[1]) if all(sizes) else 0
+    fatal = failed_rollout.is_hopeless(steps, "has succeeded" in memory)
+    worth = "a whole step's worth" if steps == 1 else f"{steps} steps' worth"
+    effect = f"so did the {in_a_row - 1} before it, which makes {worth}" if fatal else _ZERO
     yield failed_rollout.found([cause], None, effect, fatal=fatal)
 
 
@@ -50,10 +53,14 @@ def prime(call: Call) -> Steps:
     """It catches whatever is raised below it, so this is the place to stop."""
     call.notes["causes"] = []
     yield RUN
-    size = len(call["data"])
-    if causes := call.notes["causes"]:
+    size, causes = len(call["data"]), call.notes["causes"]
+    memory = call.memory(None)  # validation has a manager of its own
+    memory["in a row"] = memory.get("in a row", 0) + 1 if len(causes) == size else 0
+    memory["has succeeded"] = memory.get("has succeeded") or len(causes) < size
+    if causes:
+        fatal = size > 1 and failed_rollout.is_hopeless(memory["in a row"], memory["has succeeded"])
         fix = f"return a number from {REWARD_FUNCTION} on every path"
-        yield failed_rollout.found(causes, size, "verl gave them a reward of 0", fatal=len(causes) == size > 1, fix=fix)
+        yield failed_rollout.found(causes, size, "verl gave them a reward of 0", fatal=fatal, fix=fix)
 
 
 @prime.also(f"{_PRIME}:parallel_compute_score_async", reads=["completions"], inner=True)

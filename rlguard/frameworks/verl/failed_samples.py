@@ -1,6 +1,7 @@
 """Samples that V1's rollout worker drops. The worker leaves a note of each, and the trainer counts them."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from rlguard.frameworks import _failures, _mailbox
@@ -14,6 +15,7 @@ from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 from rlguard.runtime.targets import Target
 
 _EMPTY = "an empty response"
+_NO_COLUMN = "the row has no "
 _UNKNOWN = "an error that the rollout worker has logged"
 
 
@@ -24,9 +26,11 @@ def in_worker(call: Call) -> Steps:
     if call.error is None or not _trainer.uses_queue(config):
         return
     cause = _failures.describe(call.error, dict.fromkeys(("run_single", "_compute_score"), _reward_function(config)))
+    if cause.startswith("IndexError") and cause.removesuffix(failed_rollout.INSTALLED).endswith(" in as_dict"):
+        cause = _EMPTY
     note = {
         "uid": str(call.keyword("uid")),
-        "cause": _EMPTY if cause.startswith("IndexError") and cause.endswith(" in as_dict") else cause,
+        "cause": _lacking_columns(call) or cause,
         "row": _rollouts.index_in(call.keyword("extra_info")),
         "prompt": evidence.as_text(call.keyword("raw_prompt")) if call.wants_evidence else None,
     }
@@ -66,7 +70,7 @@ def each_poll(call: Call) -> Steps:
     replaced, in_flight = call["eviction_reasons"][2], buffer.pending_keys[partition] | buffer.running_keys[partition]
     usable = buffer.finished_keys[partition] | (buffer.failure_keys[partition] - replaced)
     if usable - failures.usable:
-        failures.in_a_row, failures.rivals = 0, None
+        failures.in_a_row, failures.steps_in_a_row, failures.rivals, failures.has_succeeded = 0, 0, None, True
     failures.usable = usable
     if not replaced:
         return
@@ -79,9 +83,11 @@ def each_poll(call: Call) -> Steps:
         and not failures.rivals
         and failures.in_a_row >= config.data.train_batch_size * config.actor_rollout_ref.rollout.n
     ):
-        yield failures.report(
-            call, None, "a whole step's worth in a row, and verl would replace them without end", fatal=True
-        )
+        failures.steps_in_a_row += 1
+        steps = failures.steps_in_a_row
+        worth = "a whole step's worth" if steps == 1 else f"{steps} steps' worth"
+        fatal = failed_rollout.is_hopeless(steps, failures.has_succeeded)
+        yield failures.report(call, None, f"{worth} in a row, and verl would replace them without end", fatal=fatal)
 
 
 class _Failures:
@@ -93,7 +99,8 @@ class _Failures:
         self._failed: set[str] = set()
         self.notes: list[dict[str, Any]] = []
         self.usable: set[str] = set()
-        self.in_a_row = 0
+        self.in_a_row = self.steps_in_a_row = 0
+        self.has_succeeded = False
         self.rivals: set[str] | None = None
 
     def collect(self) -> None:
@@ -115,18 +122,32 @@ class _Failures:
         rows = numbered("dataset row", sorted({note["row"] for note in notes} - {None}))
         step = f"{'validation at ' * (self._partition == 'val')}step {_argument(call, 'global_steps')}"
         only_empty = set(causes) == {_EMPTY}
+        fix = f"check {ROLLOUT} for aborted requests" if only_empty else failed_rollout.MEND
+        if all(cause.startswith(_NO_COLUMN) for cause in causes):
+            fix = "give every row a data_source, such as 'my-task', and a reward_model, such as {'ground_truth': '42'}"
         fault = failed_rollout.found(
             causes,
             size,
             effect,
             fatal=fatal,
-            fix=f"check {ROLLOUT} for aborted requests" if only_empty else failed_rollout.MEND,
+            fix=fix,
             where=f"{step}; {rows} (by extra_info.index)" if rows else step,
         )
         number = _argument(call, "global_steps")
         fault.samples = [{"step": number, "source_row": note["row"], "prompt": note.get("prompt")} for note in notes]
         fault.routine = only_empty  # the worker has said so, under `empty-response`
         return fault
+
+
+def _lacking_columns(call: Call) -> str:
+    """Name those that verl's reward managers read from each row, if the sample has failed for want of one."""
+    assert call.error is not None
+    error, answer = _failures.origin(call.error), call.keyword("reward_model")
+    lacking = {key: f"column {key!r}" for key in ("data_source", "reward_model") if call.keyword(key) is None}
+    if isinstance(answer, Mapping) and "ground_truth" not in answer:
+        lacking["ground_truth"] = "'ground_truth' in its column 'reward_model'"
+    is_the_cause = isinstance(error, KeyError) and any(error.args == (key,) for key in lacking)
+    return _NO_COLUMN + " and no ".join(lacking.values()) if is_the_cause else ""
 
 
 def _failures_of(call: Call) -> _Failures:

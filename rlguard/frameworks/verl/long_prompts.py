@@ -1,13 +1,12 @@
 """Prompts over the limit, where verl's own length filter is off, as it is by default."""
 
-import contextlib
 from typing import Any
 
 from rlguard.frameworks import _callers, _long_rows, _sources, _tables
 from rlguard.frameworks.verl import _prompts, _trainer
 from rlguard.frameworks.verl._names import DIES_ON_IT
 from rlguard.rules import cut_text
-from rlguard.runtime import layers
+from rlguard.runtime import layers, signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
 from rlguard.runtime.targets import Target
@@ -39,7 +38,7 @@ def prompt_set(call: Call) -> Steps:
 
     def is_too_long(row: int) -> bool:
         """Without its media and tools, so never longer than the model gets it."""
-        with contextlib.suppress(Exception):  # a row that does not render is `malformed-row`
+        with signals.suppress(Exception):  # a row that does not render is `malformed-row`
             text = _prompts.rendered(dataset, next(_tables.cells(table.select([row]), dataset.prompt_key)))
             return bool(len(dataset.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) > tokens)
         return False

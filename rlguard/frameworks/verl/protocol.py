@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlguard.frameworks import _padding
-from rlguard.frameworks.verl import _columns
+from rlguard.frameworks.verl import _columns, _filled_keys
 from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.rules import empty_batch, malformed_batch, ragged_column
 from rlguard.rules.repairs import Edits, set_item
@@ -129,9 +129,11 @@ def _fill_reward_keys(call: Call) -> Steps:
         return part
 
     if sparse and all(_EXTRA_KEYS in part.meta_info for part in parts):
-        yield ragged_column.sparse(
-            sparse, REWARD_FUNCTION, lambda: call.with_arguments(data=[filled(part) for part in parts])
+        fault = ragged_column.sparse(
+            sparse, REWARD_FUNCTION, lambda: call.with_arguments(data=list(map(filled, parts)))
         )
+        if (yield fault):
+            _filled_keys.note(sparse)
 
 
 def _with_columns(part: Any, columns: dict[str, Any]) -> Any:

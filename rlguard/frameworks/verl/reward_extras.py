@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlguard.frameworks import _callers
-from rlguard.frameworks.verl import _columns
+from rlguard.frameworks.verl import _columns, _filled_keys
 from rlguard.frameworks.verl._names import REWARD_FUNCTION
 from rlguard.rules import ragged_column
 from rlguard.rules.repairs import Edits, set_item
@@ -36,10 +36,9 @@ def reward_manager(call: Call) -> Steps:
         if 0 < len(values) < size and len(owners := _owners(call, key, len(values))) == len(values):
             known = dict(zip(owners, values, strict=True))
             filled[key] = [known.get(row, ragged_column.filler(values[0])) for row in range(size)]
-    if filled:
-        yield ragged_column.sparse(
-            list(filled), REWARD_FUNCTION, lambda: [set_item(extras, key, values) for key, values in filled.items()]
-        )
+    edits = [set_item(extras, key, values) for key, values in filled.items()]
+    if filled and (yield ragged_column.sparse(list(filled), REWARD_FUNCTION, lambda: edits)):
+        _filled_keys.note(filled)
 
 
 @reward_manager.also("verl.protocol:DataProto.__getitem__", reads=["item"], inner=True)
@@ -80,7 +79,12 @@ def agent_loop_batch(call: Call) -> Steps:
     keys = list(dict.fromkeys(key for info in infos for key in info))
     if sparse := [key for key in keys if any(key not in info for info in infos)]:
         filled = [{key: info.get(key, ragged_column.filler(examples[key])) for key in keys} for info in infos]
-        yield ragged_column.sparse(sparse, REWARD_FUNCTION, lambda: call.with_arguments(inputs=_given(call, filled)))
+        if (
+            yield ragged_column.sparse(
+                sparse, REWARD_FUNCTION, lambda: call.with_arguments(inputs=_given(call, filled))
+            )
+        ):
+            _filled_keys.note(sparse)
         infos = _infos(call)
     columns: Any = {key: [info.get(key) for info in infos] for key in keys}
     refused = _columns.unstackable(columns, dtype=None)

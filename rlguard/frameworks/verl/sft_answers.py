@@ -1,6 +1,5 @@
 """verl's SFT dataset renders each message alone, which not every chat template allows."""
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -9,6 +8,7 @@ from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.rules import stop_token, template_mismatch
 from rlguard.rules.base import Fault, quoted
 from rlguard.rules.dropped_rows import Reason
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import ATTEMPT, Steps, guard, instance
 
@@ -58,6 +58,7 @@ def _compare(call: Call) -> Fault | None:
         try:
             item = _sft.with_limit(dataset, _long_rows.most_tokens(whole) + _SLACK)[row]
         except Exception as error:
+            signals.pass_on(error)
             refused[row] = error
             continue
         taught = list(itertools.compress(item["input_ids"].tolist(), item["loss_mask"].tolist()))
@@ -108,7 +109,7 @@ def _options(dataset: Any, row: int) -> dict[str, Any]:
 def _whole(dataset: Any, row: int) -> str | None:
     """None if the template does not render the chat even so."""
     tools = dataset.tools[row] if getattr(dataset, "tools", None) is not None else None
-    with contextlib.suppress(Exception):
+    with signals.suppress(Exception):
         chat = _sft.chat(dataset, row)
         return str(dataset.tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, **_options(dataset, row)))
     return None

@@ -1,6 +1,5 @@
 """Rows of verl's supervised datasets that are too long, or have nothing to learn from."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from rlguard.frameworks.verl import _sft, _trainer
 from rlguard.frameworks.verl._names import DIES_ON_IT
 from rlguard.rules import cut_text, malformed_row, no_loss_tokens, stop_token
 from rlguard.rules.base import Fault, quoted
+from rlguard.runtime import signals
 from rlguard.runtime.call import Call
 from rlguard.runtime.guard import RUN, Steps, guard, instance
 
@@ -78,7 +78,7 @@ def _too_long(dataset: Any) -> _long_rows.Search:
     roomier = _sft.with_limit(dataset, dataset.max_length + 1)
 
     def is_too_long(row: int) -> bool:
-        with contextlib.suppress(Exception):  # verl reports a broken row when it reaches it
+        with signals.suppress(Exception):  # verl reports a broken row when it reaches it
             item = roomier[row]
             tokens = item["attention_mask"].sum() if "attention_mask" in item else len(item["input_ids"])
             return bool(tokens > dataset.max_length)
