@@ -45,6 +45,8 @@ def _lines(job: Job, outcome: dict[str, Any]) -> Iterator[str]:
         yield "read in this order: " + listing([f"{each['name']} ({each['rows']})" for each in files], shown=8)
     if outcome["left_out"]:
         yield f"left out, as empty or of another split or format: {listing(outcome['left_out'], shown=8)}"
+    if outcome["trainer_needs"]:
+        yield f"before you train on it: {outcome['trainer_needs']}"
     yield f"{job.target} on {outcome['framework']}, with {job.tokenizer}"
     yield ""
     yield f"{'length':>8}{'usable':>9}{'':<{_BAR + 11}}{'cut':>7}  lost"
@@ -61,6 +63,9 @@ def _lines(job: Job, outcome: dict[str, Any]) -> Iterator[str]:
         for rule, examples in result["examples"].items():
             yield f"  at {result['max_length']}, {rule}: {', '.join(map(str, examples))}"
             yield from (f"      {cause}" for cause in result["causes"][rule])
+            yield from (
+                f"      fix: {fix}" for fix in dict.fromkeys(result["fixes"]) if rule == malformed_row.RULE.name
+            )
         if result["cut"]:
             yield f"  at {result['max_length']}, cut: {', '.join(map(str, result['cut_examples']))}"
     if any(malformed_row.RULE.name in result["lost"] for result in results):

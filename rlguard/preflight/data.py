@@ -5,15 +5,16 @@ import glob
 import itertools
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlguard.frameworks._tables import CHUNK
 from rlguard.preflight import files, text_rows
+from rlguard.preflight.columns import find
 from rlguard.preflight.files import File
-from rlguard.rules.base import quoted
+from rlguard.rules.base import listing, quoted
 from rlguard.runtime.errors import InputError
 
 
@@ -23,6 +24,8 @@ class Part:
     table: Any
     file: File | None = None
     """None for a saved dataset, or one from the hub."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The columns that it spells otherwise than the first part, with that one's names."""
 
 
 def load(sources: Sequence[File | Path | str], split: str, scratch: Path) -> list[Part]:
@@ -39,7 +42,27 @@ def load(sources: Sequence[File | Path | str], split: str, scratch: Path) -> lis
                 parts[file.path.resolve()] = Part(
                     str(file.path), _file(file, Path(tempfile.mkdtemp(dir=scratch))), file
                 )
-    return [part for part in parts.values() if part.table is not None and len(part.table)]
+    filled = [part for part in parts.values() if part.table is not None and len(part.table)]
+    for part in filled[1:]:
+        firsts, own = filled[0].table.column_names, part.table.column_names
+        found = {find(name, own, part.name): name for name in firsts}
+        part.renamed = {spelt: name for spelt, name in found.items() if spelt and spelt not in firsts}
+        part.table = part.table.rename_columns(part.renamed)
+    return filled
+
+
+def what_a_trainer_needs(parts: Sequence[Part], misspelt: Mapping[str, str]) -> str | None:
+    """Say what must change in the files, as no trainer is as lenient as this check."""
+    tables = [part.file for part in parts if part.file and part.file.kind == "csv"]
+    wrong = {file.delimiter: None for file in tables if text_rows.delimiter_of(file) != file.delimiter}
+    needs = [f"separate the fields by {text_rows.DELIMITERS[each]}" for each in wrong]
+    if any(map(text_rows.starts_with_a_hint, tables)):
+        needs.append("remove the line 'sep='")
+    if misspelt:
+        needs.append(f"rename the columns {quoted(misspelt)} to {quoted(misspelt.values())}")
+    if others := [part.name for part in parts if part.renamed]:
+        needs.append(f"spell the header of {listing(others)} like that of {parts[0].name}")
+    return "; ".join(needs) or None
 
 
 def left_out(sources: Sequence[File | Path | str], parts: Sequence[Part]) -> list[str]:

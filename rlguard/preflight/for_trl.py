@@ -8,6 +8,7 @@ from typing import Any
 
 from rlguard.frameworks import _tables
 from rlguard.frameworks.trl import _prompt_limit
+from rlguard.preflight import columns
 from rlguard.preflight.job import Job, Prepare
 from rlguard.rules.base import Fault
 from rlguard.runtime import policy
@@ -73,7 +74,7 @@ def _no_reward(completions: list[Any], **_: Any) -> list[float]:
 def _with_trls_names(table: Any, roles: dict[str, str]) -> Any:
     names = {column: role for role, column in roles.items()}
     if "text" in roles and any(isinstance(cell, list) for cell in _tables.cells(table, roles["text"])):
-        names[roles["text"]] = roles["text"] if roles["text"] == "conversations" else "messages"
+        names[roles["text"]] = "conversations" if columns.plain(roles["text"]) == "conversations" else "messages"
     table = table.remove_columns([column for column in table.column_names if column in _READ_BY_TRL - set(names)])
     table = table.rename_columns(names)
     labels = list(_tables.cells(table, "label")) if "label" in roles else []

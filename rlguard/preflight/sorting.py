@@ -109,7 +109,7 @@ def _rows_of(part: Part) -> Iterator[Row]:
     count = 0
     for row in text_rows.of(part.file):
         count += 1
-        yield row
+        yield Row({part.renamed.get(name, name): cell for name, cell in row.cells.items()}) if part.renamed else row
     if count != len(part.table):
         raise InputError(f"cannot copy the rows of {part.name}: it is neither one object a line nor one array of them")
 

@@ -39,6 +39,8 @@ class _Tally:
     rules: dict[int, str] = field(default_factory=dict)
     """Of each row that is lost."""
     causes: dict[str, dict[str, None]] = field(default_factory=dict)
+    fixes: dict[str, str] = field(default_factory=dict)
+    """By cause."""
     cut: set[int] = field(default_factory=set)
     warnings: dict[str, Fault] = field(default_factory=dict)
 
@@ -51,6 +53,7 @@ class _Tally:
             rule = (dropped_rows.RULE if fault.rule is empty_dataset.RULE else fault.rule).name
             self.rules |= dict.fromkeys(rows, rule)
             self.causes.setdefault(rule, {}).update(dict.fromkeys(fault.details.get("reasons") or [fault.cause]))
+            self.fixes.setdefault(fault.cause, fault.fix)
         elif fault.rule is template_mismatch.RULE:
             self.warnings.setdefault(fault.cause, fault)
 
@@ -67,6 +70,7 @@ class _Tally:
                 rule: heapq.nsmallest(_EXAMPLES, (row for row, own in self.rules.items() if own == rule))
                 for rule in lost
             },
+            "fixes": [self.fixes[cause] for cause in list(self.causes.get(malformed_row.RULE.name, ()))[:3]],
             "causes": {rule: list(causes)[:3] for rule, causes in self.causes.items()},
         }
 
@@ -88,11 +92,13 @@ def run(job: Job, progress: TextIO) -> dict[str, Any]:
                 raise InputError(f"{job.data} is empty")
             sorting.refuse_lossy(outputs, parts)
             roles = columns.choose(job, parts[0].table.column_names)
+            needs = data.what_a_trainer_needs(parts, columns.misspelt(job, roles))
             table = data.joined(parts, roles.values())
             outcome, rules = _survey(job, table, roles, Path(scratch), progress)
         except ImportError as error:
             raise InputError(f"{job.framework} does not import here: {data.one_line(error)}") from None
         outcome["files"] = [{"name": part.name, "rows": len(part.table)} for part in parts]
+        outcome["trainer_needs"] = needs
         outcome["left_out"] = data.left_out(sources, parts)
         sorting.write(outputs, parts, table, rules)
     return outcome
@@ -129,7 +135,8 @@ def _survey(
 
     first = tallies[job.lengths[0]]
     if list(first.rules.values()).count(malformed_row.RULE.name) == len(numbers):
-        raise InputError(f"no row of {job.data} is usable: {next(iter(first.causes[malformed_row.RULE.name]))}")
+        cause = next(iter(first.causes[malformed_row.RULE.name]))
+        raise InputError(f"no row of {job.data} is usable: {cause}; {first.fixes[cause]}")
     warnings = {cause: fault for tally in tallies.values() for cause, fault in tally.warnings.items()}
     outcome = {
         "rows": len(numbers),
