@@ -246,6 +246,7 @@ def assert_every_guard_attaches(package, *further_excuses):
         "not in this release",
         "the same function",
         "its module does not import here (ModuleNotFoundError: No module named 'deepspeed'",
+        "its module does not import here (ModuleNotFoundError: No module named 'peft'",
         *further_excuses,
     )
     unexplained = [

@@ -1,6 +1,7 @@
 """A step of a 0.5B model on a GPU: time, syncs and memory. Run it in any environment that has TRL and CUDA."""
 
 import gc
+import statistics
 import sys
 import warnings
 
@@ -79,8 +80,8 @@ if __name__ == "__main__":
     guarded, peak = proof.guarded(syncs_and_memory).result
     free()
     for kind, target in (("micro-batch", 0), ("optimizer step", 1)):
-        added = max(ours - theirs for ours, theirs in zip(guarded[kind], bare[kind], strict=True))
-        print(f"most syncs added to one {kind}: {added}; target {target}")
+        added = [ours - theirs for ours, theirs in zip(guarded[kind], bare[kind], strict=True)]
+        print(f"syncs added to one {kind}: usually {statistics.median(added):g}, at most {max(added)}; target {target}")
     print(f"extra memory at the peak: {(peak - bare_peak) / 2**20:.1f} MB")
     rlguard.install()
     label = f"an SFT step, 0.5B, {torch.cuda.get_device_name()}"

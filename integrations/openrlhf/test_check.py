@@ -119,7 +119,8 @@ CHATS = [{"chosen": chat("Hi", "a"), "rejected": chat("Hi", "b")}]
     ("rows", "flags", "tokenizer", "cause"),
     [
         ([{"good": "a", "bad": "b"}], [], None, "no column 'chosen'; it has 'good', 'bad'"),
-        ([{"Prompt": "?", "chosen": "a", "rejected": "b"}], [], None, "--prompt-key"),
+        ([{"Prompt": "?", "PROMPT": "!", "chosen": "a", "rejected": "b"}], [], None, "either could be 'prompt'"),
+        ([pair(chosen={"from": "gpt", "value": "a"})], [], None, "rename the keys 'from' and 'value'"),
         (ROWS, ["--text-key", "chosen2"], None, "does not apply"),
         (CHATS, [], None, "pass --chat-template"),
         (CHATS, ["--chat-template"], "distilbert/distilgpt2", "has no chat template"),

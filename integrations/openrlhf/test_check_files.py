@@ -63,7 +63,8 @@ def test_the_same_rows_in_other_forms(tmp_path, capfd, files, given):
         ({"d.json": json.dumps([pair(), pair(chosen=["a"])])}, "record 2: 'chosen' is a list"),
         ({"d.csv": HEADER + "a,b,c,x\n" * 2}, "line 2: the row has 4 fields, and the header has 3"),
         ({"d.csv": HEADER + 'a,"b\nb",c\na,b,c,\n'}, "line 4: the row has 4 fields"),
-        ({"d.csv": table(ROWS, ";")}, "line 1: the header is one field with semicolons"),
+        ({"d.csv": "chosen,rejected;note\na,b;c\n"}, "can be read as separated by commas or by semicolons"),
+        ({"d.csv": "Chosen,CHOSEN,rejected\na,b,c\n"}, "either could be 'chosen'"),
         ({"d.csv": "chosen,chosen,rejected\na,b,c\n"}, "line 1: the header names 'chosen' twice"),
         ({"d.csv": (HEADER + "caf\u00e9,b,c\n").encode("cp1252")}, "is not UTF-8"),
         (
@@ -81,6 +82,38 @@ def test_what_cannot_be_read_is_named(tmp_path, capfd, files, cause):
     put(tmp_path, files)
     code, out, err = check(capfd, next(tmp_path.iterdir()), "openrlhf-rm", 64)
     assert (code, out, len(err.splitlines())) == (2, "", 1) and cause in err, err
+
+
+SHOUTED = table(ROWS).replace(HEADER, 'Prompt, CHOSEN , "Rejected"\n')
+
+
+@pytest.mark.parametrize(
+    ("files", "needs"),
+    [
+        ({"d.csv": table(ROWS)}, None),
+        ({"d.tsv": table(ROWS, "\t")}, None),
+        ({"d.csv": table(ROWS, ";")}, "separate the fields by commas"),
+        (
+            {"d.csv": table([row | {"prompt": "Well, well, which?"} for row in ROWS], ";")},
+            "separate the fields by commas",
+        ),
+        ({"d.csv": table(ROWS, "\t")}, "separate the fields by commas"),
+        ({"d.csv": "sep=;\r\n" + table(ROWS, ";")}, "by commas; remove the line 'sep='"),
+        ({"d.tsv": table(ROWS)}, "separate the fields by tabs"),
+        ({"d.csv": SHOUTED}, "to 'chosen', 'rejected', 'prompt'"),
+        ({"d.jsonl": lines(ROWS).replace("chosen", "Chosen")}, "rename the columns 'Chosen' to 'chosen'"),
+        ({"a.csv": table(ROWS[:3]), "b.csv": table(ROWS[3:]).replace("prompt", "Prompt")}, "spell the header of"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, capfd, files, needs):
+    put(tmp_path / "in", files)
+    flags = ["--keep", tmp_path / "kept.jsonl"]
+    _, outcome, _ = check(capfd, tmp_path / "in", "openrlhf-rm", 64, "--json", *flags)
+    assert (outcome["results"][0]["usable"], outcome["results"][0]["examples"]) == (5, {"identical-pair": [2]})
+    assert needs in outcome["trainer_needs"] if needs else outcome["trainer_needs"] is None
+    kept = [json.loads(line) for line in (tmp_path / "kept.jsonl").read_text().splitlines()]
+    assert len(kept) == 5 and len({tuple(row) for row in kept}) == 1
+    assert check(capfd, tmp_path / "in", "openrlhf-rm", 64)[1].count("before you train on it") == bool(needs)
 
 
 def test_a_folders_other_files_are_listed(tmp_path, capfd):

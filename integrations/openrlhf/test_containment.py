@@ -12,7 +12,7 @@ from integrations.openrlhf.rig import HAS_KTO, pair, strategy, table, unpaired
 @RUNS_HERE
 def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
     actions = [
-        training("dpo", [pair(f"Door {number}?") for number in range(4)]),
+        training("dpo", [pair(f"Door {number}?") for number in range(4)], ckpt__save_steps=1, ckpt__path=tmp_path),
         training("sft", [{"input": "Door?", "output": " left"}] * 4, data__output_key="output"),
         lambda: len(PromptDataset(table([{"input": "Door?"}]), proof.tokenizer(), strategy(input_key="input"))),
         *[lambda: len(unpaired([{"input": "Door?", "output": " left", "label": 1}]))] * HAS_KTO,

@@ -149,4 +149,7 @@ def test_two_ranks_with_the_fault_on_one(tmp_path):
     for streak, ruin in (first["stops"], second["stops"]):
         assert "5 steps in a row" in streak and "a save is due" in ruin
     assert not (tmp_path / "checkpoints").exists()
-    assert "weights finite; 1 of 6 steps skipped; weights moved" in jobs.Job.of(done, tmp_path, None).report["verified"]
+    assert (
+        "weights finite; 1 of 6 steps skipped; weights moved (SFTTrainer)"
+        in jobs.Job.of(done, tmp_path, None).report["verified"]
+    )

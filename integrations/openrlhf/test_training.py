@@ -1,10 +1,12 @@
 """Through train_rm, train_dpo and train_sft, to a saved model."""
 
+from unittest import mock
+
 import pytest
 
 from integrations import checking, proof
 from integrations.openrlhf.cpu_cli import training
-from integrations.openrlhf.rig import LONG, VERSION, pair
+from integrations.openrlhf.rig import LONG, VERSION, pair, pairs
 from integrations.proof import Crash, chat, needs, prove, untouched
 
 pytestmark = needs(VERSION >= (0, 8, 11), "--attn_implementation flag, which a CPU needs")
@@ -60,14 +62,65 @@ def test_rlguards_own_drops_are_counted_when_too_few_remain():
     assert "2 rows" in str(error) and "rlguard dropped 2 identical pairs" in str(error)
 
 
-def test_switched_on_at_a_resume_with_no_step_left(tmp_path):
-    rows, flags = [CUT] * 8 + GOOD[:8], {"ckpt__path": tmp_path}
-    training("dpo", rows, ckpt__save_steps=3, **flags)()
-    resume = training("dpo", rows, ckpt__load_enable=True, **flags)
-    assert resume()
-    error = proof.guarded(resume).result.error
-    assert error.rule == "zero-steps"
-    assert "step 3" in str(error) and "dropped 8" in str(error)
+def interrupted(rows, folder):
+    """Gives a run that leaves a checkpoint after its second step, and one that resumes from it."""
+    first = training("dpo", rows, ckpt__save_steps=2, ckpt__path=folder)
+    return first, training("dpo", rows, ckpt__load_enable=True, ckpt__path=folder)
+
+
+def test_a_checkpoint_that_was_made_without_rlguard(tmp_path):
+    first, resume = interrupted([CUT] * 4 + GOOD[:8], tmp_path)
+    first()
+    prove(resume, "identical-pair", "warn", "its checkpoint does not show", "identical-pair=fix")
+    error = proof.guarded(
+        training("dpo", [CUT] * 8 + GOOD[:4], ckpt__load_enable=True, ckpt__path=tmp_path), rules="identical-pair=fix"
+    ).result.error
+    assert error.rule == "zero-steps" and "step 2" in str(error) and "dropped 8" in str(error)
+
+
+def test_a_checkpoint_that_was_made_without_the_pairs(tmp_path):
+    first, resume = interrupted([CUT] * 4 + GOOD[:12], tmp_path / "guarded")
+    proof.guarded(first)
+    first_alone, resume_alone = interrupted(GOOD[:12], tmp_path / "alone")
+    first_alone()
+    assert proof.bits(proof.guarded(resume).result) == proof.bits(resume_alone())
+    assert "the checkpoint was made without 4 of these 16" in proof.guarded(resume, "warn").printed[-1]
+    first()  # now the marker is that of another checkpoint
+    prove(resume, "identical-pair", "warn", "its checkpoint does not show")
+
+
+def test_a_first_start_with_the_flag_that_resumes(tmp_path):
+    prove(interrupted([CUT] * 4 + GOOD[:8], tmp_path)[1], "identical-pair", "fix")
+
+
+@pytest.mark.parametrize("evals", [GOOD[:8] + [CUT] * 4, [CUT] * 4], ids=["some are cut", "all are cut"])
+def test_an_eval_set_is_reported_and_keeps_its_metrics(tmp_path, evals):
+    from openrlhf.utils.deepspeed import DeepspeedStrategy
+
+    def action():
+        real, metrics = DeepspeedStrategy.all_reduce, []
+
+        def all_reduce(self, data, *args):
+            metrics.extend([dict(data)] if isinstance(data, dict) and "eval_loss" in data else [])
+            return real(self, data, *args)
+
+        with mock.patch.object(DeepspeedStrategy, "all_reduce", all_reduce):
+            flags = {"eval__dataset": checking.write_jsonl(tmp_path / "eval.jsonl", evals), "ds__zero_stage": 2}
+            return training("rm", GOOD[:8], **flags)(), metrics
+
+    shown = prove(action, "identical-pair", "warn", "eval set", f"4 of {len(evals)}")
+    assert shown.bare[1] and shown.messages == ["identical-pair"]
+
+
+def test_an_eval_set_that_shows_only_in_its_loader():
+    from openrlhf.utils.deepspeed import DeepspeedStrategy
+
+    def size(shuffle):
+        dataset = pairs([CUT, *GOOD[:2]])
+        with mock.patch("torch.distributed.is_initialized", bool):
+            return len(object.__new__(DeepspeedStrategy).setup_dataloader(dataset, 1, False, shuffle))
+
+    assert (proof.guarded(lambda: size(True)).result, proof.guarded(lambda: size(False)).result) == (2, 3)
 
 
 def test_a_batch_below_the_micro_batch():

@@ -1,4 +1,4 @@
-"""TRL on the DeepSpeed that loses gradients. It is tested here, because TRL's own environments have no DeepSpeed."""
+"""TRL on DeepSpeed and on shards. It is tested here, because TRL's own environments have no DeepSpeed."""
 
 import pytest
 
@@ -28,3 +28,16 @@ def test_accumulation_on_zero_2():
 def test_a_bad_step_on_zero_2():
     _, printed = norm(4, RLGUARD=1, **{unstable.VARIABLE: "0:1"})
     assert printed.count("rlguard[") == 1 and "skipped the step" in printed
+
+
+@pytest.mark.processes
+@proof.needs(proof.version("deepspeed") >= (0, 19), "DeepSpeed with torch_autocast, and transformers with its own TP")
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [(1, "frozen_under_zero_3 own_optimizer_under_zero_3 autocast"), (2, "ulysses"), (2, "tensor_parallel")],
+)
+def test_what_clusters_use(ranks, cases):
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    script = ["-m", "integrations.trl_on_a_cluster", proof.model_folder(), *cases.split()]
+    done = proof.python(*torchrun, f"--master-port={proof.free_port()}", *script, variables={"TORCHDYNAMO_DISABLE": 1})
+    assert done.returncode == 0, done.stderr

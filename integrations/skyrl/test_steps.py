@@ -1,6 +1,9 @@
 """Whether the model learns."""
 
+import copy
 import itertools
+import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +21,7 @@ RULE = "non-finite-step"
 @WITH_DISPATCH
 def test_a_healthy_run():
     assert untouched(training(6))
-    assert "0 of 3 steps skipped; weights moved (the policy, last checked after 3" in proof.summary(training(6))
+    assert "0 of 2 steps skipped; weights moved (the policy, last checked after 2" in proof.summary(training(6))
 
 
 @WITH_DISPATCH
@@ -48,9 +51,9 @@ def steps(count, folder=None, **options):
 
 @WITH_STRATEGY
 def test_without_clipping_a_ruined_model_is_not_saved(tmp_path):
-    error = proof.guarded(steps(1, tmp_path, bad=[1], clips=False)).result.error
+    error = proof.guarded(steps(3, tmp_path, bad=[3], clips=False)).result.error
     assert error.rule == RULE and "a save is due" in str(error) and not list(tmp_path.iterdir())
-    saved = steps(1, tmp_path, bad=[1], clips=False)()
+    saved = steps(3, tmp_path, bad=[3], clips=False)()
     assert list(tmp_path.glob("model*.pt")) and saved["model.norm.weight"].isnan().all()
 
 
@@ -84,3 +87,18 @@ def test_rewards_that_vary_while_the_generator_masks_every_token():
         output["loss_masks"] = [[0] * len(row) for row in output["loss_masks"]]
 
     prove(rig.training(rows=20, edit=edit), "no-signal", "warn", "masked", "loss_masks")
+
+
+@WITH_DISPATCH
+def test_a_sound_critic_does_not_end_the_policys_streak():
+    def action():
+        settings = rig.config(critic__model__path="toy", algorithm__advantage_estimator="gae")
+        trainer = rig.build(settings, rows=14)
+        del trainer.train_critic_and_policy
+        answer = SimpleNamespace(metrics={}) if hasattr(rig.TRAINER, "loss_fn_outputs_to_tensor") else {}
+        trainer.dispatch.forward_backward_from_staged = lambda *_, **__: copy.deepcopy(answer)
+        trainer.dispatch.optim_step = lambda model: math.nan if model == "policy" else 1.0
+        rig.finish(trainer)
+        return trainer.global_step
+
+    prove(action, RULE, "raise", "the policy's gradient is not finite in 5 steps in a row")

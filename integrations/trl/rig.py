@@ -20,6 +20,7 @@ HAS_PEFT = importlib.util.find_spec("peft") is not None
 GROUP_TRAINERS = ["GRPO", "RLOO"] if VERSION >= (0, 22) else ["GRPO"]
 PACKS_MASKS = proof.needs(VERSION >= (0, 20), "loss mask in packed rows")
 PROMPTS = [{"prompt": f"Name {number} rivers:"} for number in range(8)]
+ONE_EPOCH = {"max_steps": -1, "num_train_epochs": 1}
 LONG = " over the time" * 20
 _EXPERIMENTAL = {"OnlineDPO": "online_dpo", "CPO": "cpo", "ORPO": "orpo", "SDPO": "sdpo", "PRM": "prm"}
 

@@ -1,11 +1,14 @@
 """Gradients, losses and weights that are not finite."""
 
 import math
+import types
 from unittest import mock
 
+import optuna
 import pytest
 import torch
-from transformers import TrainerCallback
+from datasets import Dataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from integrations import proof
 from integrations.proof import prove, untouched, untouched_in_every_mode
@@ -51,7 +54,7 @@ def test_the_run_goes_on_after_it(settings):
 
 
 def test_the_summary_counts_the_skips():
-    verified = "verified: weights finite; {} of 12 steps skipped; weights moved\n"
+    verified = "verified: weights finite; {} of 12 steps skipped; weights moved (SFTTrainer)\n"
     assert verified.format(0) in proof.summary(training("SFT", TEXTS, max_steps=12)) + "\n"
     four_twice = training("SFT", TEXTS, model=spoiled(1, 2, 3, 4, 6, 7, 8, 9), max_steps=12)
     summary = proof.summary(four_twice)
@@ -208,3 +211,119 @@ def test_a_loss_scalers_skips_are_quiet_and_counted():
 
 def test_a_loss_scaler_that_never_finds_a_scale():
     assert not prove(scaled(50, spoiled(*range(99))), RULE, "raise", "50 steps in a row").bare.moved
+
+
+def test_a_loss_scaler_that_skips_the_whole_run():
+    assert not prove(scaled(9, spoiled(*range(99))), RULE, "warn", "every one of the model's 9 steps").bare.moved
+
+
+def mend(parameters):
+    for parameter in parameters:
+        parameter.grad.nan_to_num_(0.0)
+
+
+class Wrapping(torch.optim.Optimizer):
+    def __init__(self, optimizer):
+        self.optimizer, self.defaults = optimizer, optimizer.defaults
+        self.param_groups, self.state = optimizer.param_groups, optimizer.state
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+        self.param_groups = self.optimizer.param_groups
+
+    def step(self, closure=None):
+        mend(self.param_groups[0]["params"])
+        self.optimizer.step()
+
+
+def with_a_hook(optimizer):
+    optimizer.register_step_pre_hook(lambda own, *_: mend(own.param_groups[0]["params"]))
+    return optimizer
+
+
+def with_a_patch(optimizer):
+    real = optimizer.step
+
+    def step(self, *_):
+        mend(self.param_groups[0]["params"])
+        real()
+
+    optimizer.step = types.MethodType(step, optimizer)
+    return optimizer
+
+
+@pytest.mark.parametrize("customise", [Wrapping, with_a_hook, with_a_patch])
+def test_the_users_code_around_the_optimizer_mends_every_step(customise):
+    def action():
+        model = spoiled(*range(9))()
+        given = {"optimizers": (customise(torch.optim.AdamW(model.parameters())), None)}
+        return training("SFT", TEXTS, model=lambda: model, given=given, max_steps=7)()
+
+    assert prove(action, RULE, "warn", "your own optimizer").result.finite
+
+
+def test_the_users_code_mends_the_gradient_just_after_clipping():
+    def action():
+        trainer = rig.build("SFT", TEXTS, model=spoiled(*range(2, 9)), max_steps=7)
+        clip = trainer.accelerator.clip_grad_norm_
+        trainer.accelerator.clip_grad_norm_ = lambda *args: (clip(*args), mend(trainer.model.parameters()))[0]
+        return rig.finish(trainer)
+
+    assert untouched_in_every_mode(action).finite
+
+
+def test_a_finite_gradient_whose_norm_overflows():
+    shown = prove(training("SFT", TEXTS, model=spoiled(2, by=1e30), max_steps=3), RULE, "warn", "their norm overflows")
+    assert shown.result.finite and "not finite" not in shown.finding.message
+
+
+@pytest.mark.parametrize("inner_class", ["plain", "TRL's"])
+def test_another_trainer_inside_a_callback(inner_class):
+    class Probes(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 4 and inner_class == "plain":
+                settings = TrainingArguments(args.output_dir, use_cpu=True, max_steps=1, report_to="none")
+                Trainer(rig.load(), settings, train_dataset=[{"input_ids": [5, 6], "labels": [5, 6]}] * 8).train()
+            elif state.global_step == 4:
+                training("SFT", TEXTS)()
+
+    def action():
+        trainer = rig.build("SFT", TEXTS, model=spoiled(2), given={"callbacks": [Probes()]}, max_steps=6)
+        trainer.train()
+        logs.append(trainer.state.log_history[-1])
+
+    logs = []
+    summary = proof.summary(action)
+    assert "1 of 6 steps skipped; weights moved (SFTTrainer)" in summary and logs[0][f"rlguard/{RULE}"] == 1
+    assert ("0 of 2 steps skipped; weights moved (SFTTrainer 2)" in summary) == (inner_class == "TRL's")
+
+
+RATES = [1e-2, 1e20, 1e-1]
+
+
+def with_the_trainers_search():
+    pairs = [rig.row_for("Reward", "Which way" + "?" * number) for number in range(4)]
+    trainer = rig.build("Reward", pairs, given={"eval_dataset": Dataset.from_list(pairs)}, **DIVERGES)
+    trainer.model_init = lambda: rig.load("SequenceClassification")
+    return trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": RATES[trial.number]}, lambda metrics: metrics["eval_loss"], 3, backend="optuna"
+    ).objective
+
+
+def with_a_study_of_ones_own():
+    study = optuna.create_study()
+    study.optimize(lambda trial: training("SFT", TEXTS, learning_rate=RATES[trial.number], **DIVERGES)().steps, 3)
+    return [trial.value for trial in study.trials]
+
+
+DIVERGES = {"optim": "sgd", "max_grad_norm": 1e30, "max_steps": 8}
+
+
+@pytest.mark.parametrize("search", [with_the_trainers_search, with_a_study_of_ones_own])
+def test_a_search_goes_on_after_a_trial_that_diverges(search):
+    run = proof.guarded(search)
+    assert run.result == search() and any("would end the whole hyperparameter search" in each for each in run.printed)
+    assert proof.guarded(search, "strict").result.error.rule == RULE

@@ -74,6 +74,7 @@ def test_a_script_is_checked_and_saves_nothing(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "10 in, 1 lost (1 identical-pair), 1 cut\n" in done.stdout and "10, of 2 samples each\n" in done.stdout
     assert "rlguard[identical-pair]: 1 of 10" in done.stdout and "the script's own output" in done.stdout
+    assert (done.stdout + done.stderr).count("rlguard[identical-pair]: 1 of 10") == 1
     assert "| Which \\x1b[2Jway?\n  LOSS " in done.stdout and "\x1b" not in done.stdout
     record = "".join(path.read_text() for path in tmp_path.glob("logs/*"))
     assert "identical-pair" in record and "Which" not in record
@@ -102,3 +103,25 @@ def test_a_rule_set_to_raise(tmp_path):
     done, outcome = checking.command(*SCRIPT, tmp_path, variables={"RLGUARD_RULES": "cut-text=raise"})
     assert (done.returncode, outcome["result"]) == (1, "stopped") and "cut-text would stop this run" in done.stderr
     assert_nothing_is_left(tmp_path, 1)
+
+
+def test_a_sharegpt_file_is_told_how_to_convert(tmp_path, capfd):
+    def said(who, text):
+        return {"from": who, "value": text}
+
+    raw = {"conversations": [said("human", "Way?")], "chosen": said("gpt", "Left."), "rejected": said("gpt", "Up.")}
+    code, _, err = check(capfd, write_jsonl(tmp_path / "raw.jsonl", [raw]), "trl-dpo", 64)
+    steps = ("each in a list", "'conversations' to 'prompt'", "to 'role' and 'content'", "to 'user' and 'assistant'")
+    assert code == 2 and all(step in err for step in steps), err
+    converted = pair(chat("Way?"), chat("", "Left.")[1:], chat("", "Up.")[1:])
+    assert counts(capfd, write_jsonl(tmp_path / "d.jsonl", [converted]), "trl-dpo", 64)["whole"] == 1
+
+
+def test_malformed_rows_among_others_come_with_their_fix(tmp_path, capfd):
+    _, out, _ = check(capfd, write_jsonl(tmp_path / "d.jsonl", [pair(), pair(chosen=None)]), "trl-dpo", 64)
+    assert "'chosen' is null\n      fix: mend or remove these rows\n" in out
+
+
+def test_a_header_in_capitals(tmp_path, capfd):
+    (tmp_path / "d.csv").write_text("Prompt;CHOSEN; Rejected \nWay?; left; up\nWay?; up; up\n")
+    assert counts(capfd, tmp_path / "d.csv", "trl-dpo", 64)["examples"] == {"identical-pair": [1]}

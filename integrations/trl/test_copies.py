@@ -73,7 +73,7 @@ def test_a_copy_gets_the_findings_of_trls_class(copy_of, name, rows, options):
 
 
 def test_a_copy_that_was_made_before_install(copy_of):
-    assert proof.guarded(rig.training("DPO", PAIRS, cls=copy_of("DPO"))).result.rows == 2
+    assert proof.guarded(rig.training("DPO", PAIRS, cls=copy_of("DPO"), **rig.ONE_EPOCH)).result.rows == 2
 
 
 def test_a_healthy_copy_is_untouched(copy_of):

@@ -60,7 +60,7 @@ def test_a_collator_that_the_subclass_sets():
 )
 def test_a_collator_or_loss_that_is_assigned_later(customise):
     def action():
-        trainer = rig.build("DPO", MIXED)
+        trainer = rig.build("DPO", MIXED, **rig.ONE_EPOCH)
         customise(trainer)
         return rig.finish(trainer)
 

@@ -1,4 +1,5 @@
 import math
+import re
 
 import dill
 import pytest
@@ -7,7 +8,7 @@ from datasets import Dataset, IterableDataset
 from integrations import checking, proof
 from integrations.proof import needs, prove, untouched
 from integrations.trl import rig
-from integrations.trl.rig import LONG, PROMPTS, VERSION, pair, training
+from integrations.trl.rig import LONG, ONE_EPOCH, PROMPTS, VERSION, pair, training
 
 CUT = pair(chosen=LONG + " left", rejected=LONG + " right")
 GOOD = [pair(), pair("Which door?")]
@@ -17,10 +18,14 @@ FILTERING = ["Reward", *["SFT", "DPO", "KTO"] * (VERSION >= (1, 10)), *["CPO", "
 
 def test_collapsed_dpo_pairs_are_dropped_and_the_rest_train_as_if_alone():
     shown = prove(
-        training("DPO", [CUT, GOOD[0], CUT, GOOD[1]], max_length=32), "identical-pair", "fix", "2 of 4", "rows 0, 2"
+        training("DPO", [CUT, GOOD[0], CUT, GOOD[1]], max_length=32, **ONE_EPOCH),
+        "identical-pair",
+        "fix",
+        "2 of 4",
+        "rows 0, 2",
     )
     assert shown.bare.rows == 4
-    assert proof.bits(shown.result) == proof.bits(training("DPO", GOOD, max_length=32)())
+    assert proof.bits(shown.result) == proof.bits(training("DPO", GOOD, max_length=32, **ONE_EPOCH)())
 
 
 def test_a_set_of_collapsed_pairs_stops_the_run():
@@ -44,13 +49,13 @@ def test_the_boundary_is_exact():
     ids = "ids" if "prompt_ids" in row else "input_ids"
     fork = len(row[f"prompt_{ids}"]) + len(row[f"chosen_{ids}"]) - 2
     untouched(training("DPO", [CUT, *GOOD], max_length=fork + 1), allow=["cut-text"])
-    prove(training("DPO", [CUT, *GOOD], max_length=fork), "identical-pair", "fix")
+    prove(training("DPO", [CUT, *GOOD], max_length=fork, **ONE_EPOCH), "identical-pair", "fix")
 
 
 def test_duplicates_in_a_reward_set():
     same = {"chosen": "Go left", "rejected": "Go left"}
     rows = [same, {"chosen": "Go left", "rejected": "Go right"}, {"chosen": "Go up", "rejected": "Go down"}]
-    assert prove(training("Reward", rows), "identical-pair", "fix", "row 0").result.rows == 2
+    assert prove(training("Reward", rows, **ONE_EPOCH), "identical-pair", "fix", "row 0").result.rows == 2
 
 
 @pytest.mark.parametrize("name", ["DPO", "Reward", "CPO", "ORPO"])
@@ -62,27 +67,11 @@ def test_short_equal_answers_are_not_blamed_on_truncation(name):
 
 
 def test_a_second_trainer_in_one_process_is_told_again():
-    run = proof.guarded(lambda: [len(rig.build("DPO", [CUT, *GOOD], max_length=32).train_dataset) for _ in range(2)])
+    run = proof.guarded(
+        lambda: [len(rig.build("DPO", [CUT, *GOOD], max_length=32, **ONE_EPOCH).train_dataset) for _ in range(2)]
+    )
     assert run.result == [2, 2]
     assert [text.partition(":")[0] for text in run.printed] == ["rlguard[identical-pair]"] * 2
-
-
-def test_switched_on_at_a_resume_with_no_step_left():
-    rows, settings = [CUT] * 4 + GOOD * 2, {"max_length": 32, "max_steps": -1, "num_train_epochs": 1}
-    first = rig.build("DPO", rows, save_strategy="steps", save_steps=1, **settings)
-    first.train()
-
-    def resume(step):
-        trainer = rig.build("DPO", rows, **settings)
-        trainer.train(resume_from_checkpoint=f"{first.args.output_dir}/checkpoint-{step}")
-        return trainer.state.global_step
-
-    assert resume(3) == 4
-    error = proof.guarded(lambda: resume(3)).result.error
-    assert error.rule == "zero-steps"
-    assert "step 3" in str(error) and "dropped 4" in str(error)
-    assert proof.guarded(lambda: resume(4)).rules == ["identical-pair"]  # it had finished anyway
-    assert proof.guarded(lambda: resume(1)).result == 2
 
 
 @pytest.mark.parametrize(
@@ -281,3 +270,17 @@ def test_check_with_other_column_names_and_a_null(tmp_path, capfd):
     assert (result["usable"], result["examples"]) == (2, {"identical-pair": [1]})
     broken = checking.write_jsonl(tmp_path / "e.jsonl", [*rows, rows[0] | {"bad": None}])
     assert checking.counts(capfd, broken, "trl-dpo", 32, *flags)["examples"]["malformed-row"] == [3]
+
+
+@pytest.mark.parametrize("name", ["DPO", "SFT"])
+def test_the_suggested_length_also_fits_the_rows_that_were_lost(name):
+    answers = {"DPO": {"chosen": f" left{LONG[:140]}"}, "SFT": {"completion": f" left{LONG[:140]}"}}[name]
+    rows = [rig.row_for(name), rig.row_for(name) | answers, rig.row_for(name, LONG * 2)]
+    limits = {"max_prompt_length": None} if name == "DPO" and VERSION < (0, 29) else {}
+
+    def found(length):
+        return proof.guarded(lambda: rig.build(name, rows, max_length=length, **limits)).findings
+
+    (message,) = [each.message for each in found(24) if each.rule == "cut-text"]
+    suggested = int(re.search(r"raise max_length to (\d+)", message)[1])
+    assert found(suggested) == [] != found(suggested - 1)

@@ -19,11 +19,12 @@ def sharp():
     return model
 
 
-def answer(engine, prompt):
+def answer(engine, prompt, temperature):
+    """As in vLLM by default, the log-probs are from before the temperature."""
     ids, log_probs = [], []
     while len(ids) < 16:
         scores = engine(torch.tensor([prompt + ids])).logits[0, -1].log_softmax(-1)
-        ids.append(int(torch.multinomial(scores.exp(), 1)))
+        ids.append(int(torch.multinomial((scores / temperature).exp(), 1)))
         log_probs.append([float(scores[ids[-1]])])
     return ids, log_probs
 
@@ -35,7 +36,8 @@ def with_engine(sync, steps=3, score=rig.alternating, **settings):
         engine = sharp().requires_grad_(False)
 
         def generate(prompts, **_):
-            return prompts, *zip(*(answer(engine, list(prompt)) for prompt in prompts), strict=True), None, None
+            answers = [answer(engine, list(prompt), trainer.args.temperature) for prompt in prompts]
+            return prompts, *zip(*answers, strict=True), None, None
 
         server = SimpleNamespace(
             generate=generate, sync_weights=lambda: sync(engine, trainer.model, trainer.state.global_step)
@@ -72,3 +74,9 @@ def test_a_scrambled_sync_is_named_at_step_2_and_not_put_down_to_the_rewards():
 
 def test_an_engine_that_never_gets_the_updates():
     prove(with_engine(lambda *_: None, steps=10, learning_rate=2e-3), "policy-mismatch", "warn", "weight sync")
+
+
+def test_log_probs_from_before_a_high_temperature():
+    untouched(
+        with_engine(faithful, temperature=1.5, learning_rate=1e-5, vllm_importance_sampling_mode="token_truncate")
+    )

@@ -25,3 +25,10 @@ def test_online_trainers(name):
 def test_streams(name):
     rows = [rig.row_for(name, "Which way" + "?" * number) for number in range(6)]
     assert untouched(training(name, rig.stream(rows), max_length=64)).moved
+
+
+@pytest.mark.processes
+def test_loader_workers_share_one_record_file(tmp_path):
+    settings = {"dataloader_num_workers": 2, "max_steps": -1, "num_train_epochs": 3}
+    proof.guarded(rig.training("DPO", [rig.pair()] * 4, **settings), log_dir=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2

@@ -1,6 +1,7 @@
 """Two ranks under torchrun, on gloo."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -48,10 +49,47 @@ def test_both_ranks_make_the_same_repairs_and_one_says_so(tmp_path):
         streak, ruin = torch.load(tmp_path / f"{rank}.pt")["stops"]
         assert "5 steps in a row" in streak and "a save is due" in ruin
     assert not list(tmp_path.glob("checkpoint-*"))
-    assert "weights finite; 1 of 7 steps skipped; weights moved" in report["verified"]
+    assert "weights finite; 1 of 7 steps skipped; weights moved (SFTTrainer)" in report["verified"]
 
 
 def test_no_rank_drops_a_pair_if_the_guard_fails_on_one(tmp_path):
     printed, rows = launch(tmp_path, "install")
     assert rows == [[8, 4, 9]] * 2
     assert "so no rank drops any" in printed
+
+
+def outcomes(folder):
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def test_a_restart_on_two_nodes(tmp_path):
+    port = proof.free_port()
+
+    def node(is_host):
+        options = [
+            "--nnodes=2",
+            "--nproc-per-node=1",
+            "--max-restarts=1",
+            "--local-addr=127.0.0.1",
+            "--rdzv-backend=c10d",
+        ]
+        options += [f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={is_host}"]
+        return proof.python(
+            "-m", "torch.distributed.run", *options, "-m", "integrations.trl.restarted", tmp_path, "restart"
+        )
+
+    with ThreadPoolExecutor() as pool:
+        nodes = list(pool.map(node, (1, 0)))
+    assert [done.returncode for done in nodes] == [0, 0], [done.stderr for done in nodes]
+    assert outcomes(tmp_path) == [{"rows": 16, "steps": 4, "restarts": count} for count in "01"]
+    report = json.loads(proof.python("-m", "rlguard", "report", tmp_path / "logs", "--json").stdout)
+    assert "weights finite; 0 of 4 steps skipped; weights moved (DPOTrainer)" in report["verified"]
+
+
+def test_only_one_rank_is_guarded(tmp_path):
+    command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={proof.free_port()}", "-m", "integrations.trl.restarted", tmp_path, "half guarded"]
+    done = proof.python(*command)
+    assert [(each["rows"], each["steps"]) for each in outcomes(tmp_path)] == [(32, 8)] * 2, done.stderr
+    assert done.stderr.count("rlguard is not switched on in rank 1") == done.stderr.count("rlguard: ") == 1
+    assert "not guarded: rank 1" in proof.python("-m", "rlguard", "report", tmp_path / "logs").stdout

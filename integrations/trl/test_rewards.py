@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -172,3 +173,26 @@ def test_async_grpo():
     assert shown.result.tolist() == [0, 0, 0]
     prove(lambda: advantages(None), "malformed-reward", "raise")
     untouched(lambda: advantages([2.0, 0.0, 1.0]))
+
+
+def by_step(rewards_at):
+    """A reward function whose answer for a group of two depends on the step."""
+
+    def action(steps):
+        calls = itertools.count(1)
+        given = {"reward_funcs": lambda completions, **_: rewards_at(next(calls))}
+        return rig.training("GRPO", rig.PROMPTS, given=given, max_steps=steps)()
+
+    return action
+
+
+def test_a_judge_that_is_down_for_six_steps():
+    action = by_step(lambda step: [None, None] if 3 <= step <= 8 else [0.0, 1.0])
+    assert prove(lambda: action(10), "non-finite-reward", "warn", "5 steps in a row").result.steps == 10
+
+
+def test_a_task_that_is_mastered():
+    action = by_step(lambda step: [0.0, 1.0] if step <= 20 else [1.0, 1.0])
+    untouched(lambda: action(32), allow=["no-signal"], quiet=True)
+    summary = proof.summary(lambda: action(32))
+    assert "guarded and clean" in summary and "the task looks mastered" in summary

@@ -60,7 +60,7 @@ def test_rows_that_are_all_cut_after_a_whole_turn():
 
 def test_answers_without_a_stop_token():
     rows = tokenised([[200] * length for length in (2, 3, 4, 5)])
-    prove(training("SFT", rows), "stop-token", "warn", "first 4 answers", "they end without '<|im_end|>'")
+    prove(training("SFT", rows), "stop-token", "warn", "the 4 answers so far", "they end without '<|im_end|>'")
 
 
 def test_the_longest_rows_of_sorted_data_were_cut_by_their_owner():

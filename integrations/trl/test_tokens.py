@@ -177,3 +177,28 @@ def test_a_torch_dataset_without_labels():
         return rig.finish(trainer)
 
     assert not isinstance(prove(action, "no-loss-tokens", "warn", "the dataset masks all").bare, Crash)
+
+
+@proof.needs(rig.HAS_PEFT, "PEFT in its environment")
+def test_a_new_token_under_lora_is_to_be_trained_too():
+    import peft
+
+    rows, words = [{"text": "Go <map>"}] * 4, vocabularies.extended()
+    given = {"processing_class": words}
+    advice = 'modules_to_save=["embed_tokens", "lm_head"]'
+    prove(training("SFT", rows, given=given | {"peft_config": rig.lora()}), "unknown-token", "raise", advice)
+    assert "frozen" not in prove(training("SFT", rows, given=given), "unknown-token", "raise").finding.message
+
+    def resized():
+        model = rig.load()
+        model.resize_token_embeddings(len(words))
+        return model
+
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"], task_type="CAUSAL_LM"
+    )
+    trainer = rig.build("SFT", rows, model=resized, given=given | {"peft_config": config})
+    token = torch.tensor(words.convert_tokens_to_ids("<map>"))
+    before = trainer.model.get_input_embeddings()(token).clone()
+    trainer.train()
+    assert not trainer.model.get_input_embeddings()(token).equal(before)

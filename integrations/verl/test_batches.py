@@ -12,7 +12,7 @@ from verl import DataProto
 from verl.utils.dataset import rl_dataset
 
 from integrations import proof
-from integrations.proof import chat, needs, prove, untouched
+from integrations.proof import chat, needs, prove, untouched, untouched_in_every_mode
 from integrations.verl import rig
 from integrations.verl.rig import STACKS_LISTS, VERSION, cells, contents
 
@@ -49,11 +49,33 @@ def test_from_parquet_to_concat_with_turn_counts_1_1_1_3(workers):
 
 @needs(STACKS_LISTS, "collate_fn that stacks lists")
 def test_ordinary_reshaping_is_counted_keeps_the_cell_type_and_is_no_warning(capsys):
-    shown = prove(collating([{"ids": [1, 2]}, {"ids": [3, 4]}]), "ragged-column", "fix")
-    assert (shown.bare["ids"].shape, shown.result["ids"].shape) == ((2, 2), (2,))
-    assert proof.bits(shown.result["ids"][1]) == proof.bits(shown.bare["ids"][1])
+    key = "raw_prompt_ids"
+    shown = prove(collating([{key: [1, 2]}, {key: [3, 4]}]), "ragged-column", "fix")
+    assert (shown.bare[key].shape, shown.result[key].shape) == ((2, 2), (2,))
+    assert proof.bits(shown.result[key][1]) == proof.bits(shown.bare[key][1])
     assert "rlguard" not in capsys.readouterr().err
-    assert proof.guarded(collating([{"ids": [1, 2]}]), rules="ragged-column=off").result["ids"].shape == (1, 2)
+    assert proof.guarded(collating([{key: [1, 2]}]), rules="ragged-column=off").result[key].shape == (1, 2)
+    assert proof.guarded(collating([{"answers": ["a", "b"]}])).result["answers"].shape == (1,)
+
+
+@needs(STACKS_LISTS, "collate_fn that stacks lists")
+@pytest.mark.parametrize("cell", [[1.0, 2.0], (1, 2), np.array([1.0, 2.0]), [[1, 2], [3, 4]], [True, False]], ids=str)
+def test_the_users_column_of_numbers_keeps_its_shape(cell):
+    action = collating([{"weights": cell}] * 3)
+    assert untouched_in_every_mode(action)["weights"].shape == (3, *np.shape(cell))
+    assert proof.guarded(action, rules="ragged-column=fix").result["weights"].shape == (3,)
+
+
+@needs(STACKS_LISTS, "collate_fn that stacks lists")
+@pytest.mark.parametrize("later", [[[5], [6]], [[5], [6, 7, 8]]], ids=["another length", "ragged"])
+def test_it_is_mended_where_shapes_clash(later):
+    def action():
+        batches = [[{"t": torch.ones(1), "weights": cell} for cell in cells] for cells in ([[1, 2], [3, 4]], later)]
+        joined = DataProto.concat([DataProto.from_single_dict(rl_dataset.collate_fn(rows)) for rows in batches])
+        return list(map(list, joined.non_tensor_batch["weights"]))
+
+    shown = prove(action, "ragged-column", "fix")
+    assert shown.bare.is_a(ValueError) and shown.result == [[1, 2], [3, 4], *later]
 
 
 def test_arrays_that_agree_only_in_their_first_dimension():
@@ -84,7 +106,7 @@ def plain(value):
     st.sampled_from(["x", "raw_prompt"]),
 )
 def test_every_cell_equals_its_input(values, key):
-    column = proof.guarded(collating([{key: value} for value in values])).result[key]
+    column = proof.guarded(collating([{key: value} for value in values]), rules="ragged-column=fix").result[key]
     assert column.shape == (len(values),)
     assert plain(list(column)) == plain(values)
 

@@ -78,6 +78,12 @@ def test_a_steps_worth_of_them_in_a_row():
 
 
 @rate_limited
+def test_a_judge_that_has_worked_and_is_down():
+    assert prove(with_limits(1.0, *(KeyError() for _ in range(24)), 1.0), "failed-rollout", "warn").result[-1] == 1.0
+    prove(with_limits(1.0, *(KeyError() for _ in range(200))), "failed-rollout", "raise", "50 steps' worth")
+
+
+@rate_limited
 def test_a_zero_that_the_function_means():
     untouched(with_limits(0.0, {"score": 0.0, "timeout": True, "error": "wrong answer"}))
 
@@ -100,3 +106,4 @@ def test_the_prime_manager():
     assert untouched(with_prime(1, 2)) == [1.0, 0.5]
     assert prove(with_prime(1, 0), "failed-rollout", "warn", "1 of 2 samples").bare == [1.0, 0.0]
     assert prove(with_prime(0, 0), "failed-rollout", "raise", "2 of 2 samples").bare == [0.0, 0.0]
+    assert proof.guarded(lambda: [with_prime(1, 2)(), with_prime(0, 0)()]).result[1] == [0.0, 0.0]

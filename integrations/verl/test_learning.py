@@ -3,8 +3,11 @@
 import asyncio
 import copy
 import itertools
+import json
 import math
 import signal
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -187,3 +190,13 @@ def test_the_older_actor():
     prove(older_actor(3, bad=[2]), "non-finite-step", "warn", "optimizer step 2", "has skipped")
     prove(older_actor(6, bad=range(9)), "non-finite-step", "raise", "5 steps in a row")
     prove(older_actor(11, rate=0.0), "frozen-weights", "warn", "the policy", "learning rate is 0")
+
+
+@pytest.mark.processes
+@needs(VERSION >= (0, 9), "BaseEngine that the stand-in fits")
+def test_megatrons_chained_optimizer():
+    done = proof.python("-m", "integrations.verl.on_megatron", variables={"PYTHONPATH": Path(sys.prefix, "extras")})
+    assert done.returncode == 0, done.stderr
+    healthy, ruined = json.loads(done.stdout.splitlines()[-1])
+    assert "weights finite; 0 of 3 steps skipped; weights moved" in healthy
+    assert "non-finite-step (raise)" in ruined and done.stdout.count("saved\n") == 1

@@ -7,6 +7,7 @@ import pytest
 
 from integrations import checking, proof, team, unstable
 from integrations.proof import needs
+from integrations.verl import rig
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
 
@@ -102,7 +103,7 @@ def test_a_healthy_run_is_quiet_and_its_guards_were_called(trainer):
     assert_healthy_steps_match(job, trainer)
     assert not [name for metrics in job.result.values() for name in metrics if "rlguard" in name]
     assert "weights finite; 0 of 2 steps skipped; weights moved (the policy)" in job.report["verified"]
-    assert "the engine matched the trainer (in the first 2 checks)" in job.report["verified"]
+    assert "the engine matched the trainer (the policy, in this job's first 2 checks)" in job.report["verified"]
 
 
 def test_faults_that_v1_survives_and_a_none_that_stops_it():
@@ -171,9 +172,18 @@ def test_v1_replaces_failed_groups_until_all_fail():
 def test_a_reward_manager_that_turns_errors_into_zeros():
     settings = NO_VALIDATION | {"reward.reward_manager.name": "rate_limited"}
     job = command.run(["one error", "error everywhere", "error everywhere"], guarded=True, settings=settings)
-    assert [each["action"] for each in job.findings("failed-rollout")][:2] == ["warn", "raise"], job.output
+    assert {each["action"] for each in job.findings("failed-rollout")} == {"warn"}, job.output
     assert "KeyError at reward.py" in job.messages("failed-rollout")[0]
-    assert job.done.returncode != 0 and max(job.result) <= 2
+    assert job.done.returncode == 0 and max(job.result) == 3
+    job = command.run(["error everywhere"] * 2, guarded=True, settings=settings)
+    job.assert_stopped_by("failed-rollout", "a whole step's worth")
+
+
+def test_rows_without_the_columns_that_the_reward_manager_reads():
+    rows = rig.parquet([{"prompt": proof.chat("Door?"), "extra_info": {"index": row}} for row in range(4)])
+    job = command.run(["none"], guarded=True, settings=NO_VALIDATION | {"data.train_files": rows})
+    job.assert_stopped_by("failed-rollout", "no column 'data_source' and no column 'reward_model'", "give every row")
+    assert "mend the code" not in job.output
 
 
 def test_a_scrambled_engine_and_gradients_that_stay_nan():

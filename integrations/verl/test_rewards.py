@@ -212,6 +212,30 @@ def test_reward_managers(kind):
     assert shown.result["reward_extra_info"]["pred"] == ["", "7", ""]
 
 
+@pytest.mark.parametrize("prompts", ["abc", "aaa"], ids=["one response each", "three to one prompt"])
+def test_a_keys_validation_mean_is_that_of_the_rows_that_have_it(prompts):
+    from verl.trainer.ppo import metric_utils
+
+    def validating(scores, sources):
+        def action():
+            extras = managing("Naive", scores)()["reward_extra_info"]
+            return metric_utils.process_validation_metrics(sources, list(prompts), extras)
+
+        return action
+
+    scores, mean = (
+        [{"score": 1.0, "steps": 2}, {"score": 0.0}, {"score": 0.5, "steps": 5}],
+        f"mean@{prompts.count('a')}",
+    )
+    metrics = prove(validating(scores, ["doors"] * 3), "ragged-column", "fix").result["doors"]
+    assert (metrics["steps"][mean], metrics["score"][mean]) == (3.5, 0.5)
+    assert all(map(math.isfinite, metrics["steps"].values()))
+    by_source = proof.guarded(validating(scores, ["doors", "maps", "doors"])).result
+    assert "steps" in by_source["doors"] and "steps" not in by_source["maps"]
+    own_nan = untouched(validating([{"score": 1.0, "steps": math.nan}] * 3, ["doors"] * 3))
+    assert math.isnan(own_nan["doors"]["steps"][mean])
+
+
 def test_too_few_rewards_for_a_batch():
     assert prove(managing("Batch", [1.0]), "malformed-reward", "raise", "1 reward for 3").bare.is_a(IndexError)
 

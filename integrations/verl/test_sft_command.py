@@ -60,7 +60,7 @@ def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
         "sft_trainer", ["MultiTurnSFTDataset.__init__", "Tracking.__init__", "TrainingWorker.train_batch"]
     )
     assert job.result == bare.result
-    assert job.report["verified"] == ["weights finite; 0 of 4 steps skipped; weights moved"]
+    assert job.report["verified"] == ["weights finite; 0 of 4 steps skipped; weights moved (the model)"]
 
     shutil.rmtree(tmp_path / "global_step_4")
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
@@ -140,3 +140,15 @@ def test_a_micro_batch_that_does_not_divide():
     settings = {"data__use_dynamic_bsz": False, "data__micro_batch_size_per_gpu": 3}
     assert "must be divisible by force_group_size" in sft(HEALTHY, guarded=False, **settings).output
     sft(HEALTHY, guarded=True, **settings).assert_stopped_by("batch-stride", "data.micro_batch_size_per_gpu to 2 or 4")
+
+
+def test_fsdp1_with_offloaded_weights():
+    """FSDP1 is verl's default. A copy to the CPU leaves NaN here until somebody waits for it."""
+    modules = command.environment(Path(), ["integrations.verl.slow_offload"])
+    more = {"VERL_USE_EXTERNAL_MODULES": modules["VERL_USE_EXTERNAL_MODULES"]}
+    job = sft(HEALTHY, guarded=True, more=more, ranks=2, engine__strategy="fsdp", engine__param_offload=True)
+    assert job.done.returncode == 0 and "waited for an offload" in job.output, job.output
+    assert (job.report["verdict"], job.report["verified"]) == (
+        "clean",
+        ["weights finite; 0 of 4 steps skipped; weights moved (the model)"],
+    )
