@@ -92,6 +92,7 @@ def test_every_broad_except_in_a_training_process_passes_a_handlers_exception_on
 COUNTS_SIGNALS = """
 import os, signal, sys, time
 got = []
+signal.alarm(60)
 signal.signal(int(sys.argv[1]), lambda *_: got.append(None))
 if sys.argv[2:]:
     os.setpgid(0, 0)

@@ -21,7 +21,7 @@ _WITNESS = """
 import signal, sys
 for line in sys.stdin:
     waiting = {int(line)} & signal.sigpending()
-    print(signal.sigwait(waiting) if waiting else 0, flush=True)
+    print(int(signal.sigwait(waiting)) if waiting else 0, flush=True)
 """
 
 
