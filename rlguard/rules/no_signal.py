@@ -122,7 +122,7 @@ def _mastered(steps: int, history: History) -> Fault:
     mean = statistics.fmean(history.flat_means)
     return Fault(
         RULE,
-        what=f"the task looks mastered: in {steps} steps in a row, every group was tied at or near the best reward",
+        what=f"the task looks mastered: in {steps} steps in a row, groups were tied, on average near the best reward",
         cause=f"the mean reward is {mean:.3g}, of a range so far from {history.lowest:.3g} to {history.highest:.3g}",
         fix="end the run, or go on with harder prompts",
         variant="mastered",
