@@ -12,8 +12,9 @@ from hypothesis import settings
 import rlguard
 from integrations import proof, quick_gc
 from integrations import ray_sandbox as sandboxes
-from rlguard.runtime import log, own_rules
-from rlguard.runtime.settings import VARIABLES
+from rlguard.core import own_rules
+from rlguard.core.settings import VARIABLES
+from rlguard.output import log
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")

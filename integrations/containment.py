@@ -4,9 +4,9 @@ import dataclasses
 from unittest import mock
 
 from integrations import proof
+from rlguard.patch import registry
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN
 from rlguard.rules import catalogue
-from rlguard.runtime import registry
-from rlguard.runtime.guard import ATTEMPT, NOT_OURS, RUN
 
 _ONCE_A_PROCESS = "_ranks.process_group"
 """A process keeps its group from one run to the next. tests/test_containment.py breaks this hook on a stub."""
@@ -60,7 +60,7 @@ def break_each_hook(package, actions, errors):
         reached = proof.guarded(lambda action=action: (action(), hooks_that_ran(package))).result[1]
         for hook in (hook for hook in reached if hook not in done):
             for failing in (fails_before, fails_after):
-                with mock.patch.multiple(hook, body=failing(hook.body), only_if_it_raises=_raise_bug):
+                with mock.patch.multiple(hook, body=failing(hook.body), fast_path=_raise_bug):
                     _assert_contained(action, bare, errors, f"{hook.name} {failing.__name__}")
         done.update(reached)
     attached = {binding.hook for binding in registry.bindings_of(package) if binding.state == "active"}

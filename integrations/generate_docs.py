@@ -6,8 +6,8 @@ from pathlib import Path
 
 from integrations.releases import RELEASES, WITH_LONG_TAIL, newest
 from rlguard.cli.explain import sections
+from rlguard.patch import registry
 from rlguard.rules.catalogue import RULES
-from rlguard.runtime import registry
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = {"trl": "TRL", "verl": "verl", "openrlhf": "OpenRLHF", "skyrl": "SkyRL"}

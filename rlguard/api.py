@@ -3,24 +3,18 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from rlguard import supported
+from rlguard import agent, supported
+from rlguard.adapters.ray import workers
+from rlguard.core import children, own_rules, settings
+from rlguard.core import plugins as loader
+from rlguard.core.errors import GuardError
+from rlguard.core.own_rules import Fault, rule
 from rlguard.events import Rollouts, Setup, Step, Tokens
-from rlguard.frameworks import ray
-from rlguard.runtime import (
-    agent,
-    children,
-    ledger,
-    log,
-    own_rules,
-    registry,
-    settings,
-)
-from rlguard.runtime import evidence as saved_rows
-from rlguard.runtime import plugins as loader
-from rlguard.runtime.binding import GuardStatus
-from rlguard.runtime.errors import GuardError
-from rlguard.runtime.ledger import Finding
-from rlguard.runtime.own_rules import Fault, rule
+from rlguard.output import evidence as saved_rows
+from rlguard.output import ledger, log
+from rlguard.output.ledger import Finding
+from rlguard.patch import registry
+from rlguard.patch.binding import GuardStatus
 
 __all__ = [
     "Fault",
@@ -70,7 +64,7 @@ def install(
     if chosen.plugins:
         loader.load()
     if before is None or before.variables() != chosen.variables():
-        ray.warn_if_out_of_reach()
+        workers.warn_if_out_of_reach()
 
 
 def uninstall() -> None:

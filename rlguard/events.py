@@ -85,7 +85,7 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Split:
+class Division:
     """The product of some of a Setup's `sizes` is divided by the product of others."""
 
     dividend: tuple[str, ...]
@@ -158,7 +158,7 @@ class Setup(Event):
     """The most optimizer steps that the run can take. None also for a run that is not meant to train."""
     sizes: Field[Mapping[str, int]] = Field({})
     """The numbers of the batch arithmetic, by this framework's name for each."""
-    splits: Field[Sequence[Split]] = Field(())
+    divisions: Field[Sequence[Division]] = Field(())
 
 
 Teaching = Literal["answers", "text", "preferences", "rollouts", "other"]

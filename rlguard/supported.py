@@ -1,12 +1,12 @@
 """Each package that is guarded, and the module in which the runtime finds its guards."""
 
 PACKAGES = {
-    "trl": "rlguard.frameworks.trl",
-    "verl": "rlguard.frameworks.verl",
-    "openrlhf": "rlguard.frameworks.openrlhf",
-    "skyrl": "rlguard.frameworks.skyrl",
-    "skyrl_train": "rlguard.frameworks.skyrl",
-    "ray": "rlguard.frameworks.ray",
+    "trl": "rlguard.adapters.trl",
+    "verl": "rlguard.adapters.verl",
+    "openrlhf": "rlguard.adapters.openrlhf",
+    "skyrl": "rlguard.adapters.skyrl",
+    "skyrl_train": "rlguard.adapters.skyrl",
+    "ray": "rlguard.adapters.ray.workers",
 }
 
 # Where `rlguard check -- COMMAND` ends a process, beside torch's own backward pass and optimizer step.

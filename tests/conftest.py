@@ -5,9 +5,11 @@ import pytest
 from hypothesis import settings
 
 import rlguard
-from rlguard import supported
-from rlguard.runtime import agent, log, own_rules, registry
-from rlguard.runtime import settings as rlguard_settings
+from rlguard import agent, supported
+from rlguard.core import own_rules
+from rlguard.core import settings as rlguard_settings
+from rlguard.output import log
+from rlguard.patch import registry
 from tests import toy
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -69,7 +71,7 @@ def set_hooks(monkeypatch):
         for binding in bindings:
             monkeypatch.setattr(binding.hook, "body", body)
             monkeypatch.setattr(binding.hook, "inner", False)
-            monkeypatch.setattr(binding.hook, "only_if_it_raises", None)
+            monkeypatch.setattr(binding.hook, "fast_path", None)
             monkeypatch.setattr(binding.hook, "needs_memory", "")
             monkeypatch.setattr(binding.hook, "run_of", None)
             monkeypatch.setattr(binding.hook, "users_code", None)

@@ -3,7 +3,7 @@
 import importlib
 from collections import defaultdict
 
-from rlguard.runtime import registry
+from rlguard.patch import registry
 
 
 def modules_for(package):

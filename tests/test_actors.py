@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import pickle
 
-from rlguard.runtime import actors
+from rlguard.patch import actors
 
 
 def doubled(original):

@@ -16,6 +16,8 @@ SOURCES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in ROOT.rglob("*.py")
 }
+RUNTIME = ("rlguard.core", "rlguard.patch", "rlguard.output")
+BELOW_THE_RUNTIME = ("rlguard._version", "rlguard.events", "rlguard.rules", "rlguard.supported", "wrapt")
 
 
 def imports(tree):
@@ -42,10 +44,7 @@ def test_there_is_no_import_cycle():
     [
         ("rlguard.events", []),
         ("rlguard.rules", ["rlguard.events", "rlguard.rules"]),
-        (
-            "rlguard.runtime",
-            ["rlguard._version", "rlguard.events", "rlguard.rules", "rlguard.runtime", "rlguard.supported", "wrapt"],
-        ),
+        *((part, [*RUNTIME, *BELOW_THE_RUNTIME]) for part in RUNTIME),
     ],
 )
 def test_frameworks_stay_out_of_the_events_the_rules_and_the_runtime(part, allowed):
@@ -58,7 +57,7 @@ def test_the_runtime_names_no_framework():
     texts = [
         node.value
         for name, tree in SOURCES.items()
-        if within(name, "rlguard.runtime")
+        if within(name, *RUNTIME)
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
@@ -68,8 +67,8 @@ def test_the_runtime_names_no_framework():
 def test_no_guard_imports_another_or_keeps_state_in_its_module():
     """Helpers start with an underscore. State goes into the runtime's `call.memory` or `call.notes`."""
     for name, tree in SOURCES.items():
-        if within(name, "rlguard.frameworks"):
-            modules = [each for each in imports(tree) if each.startswith("rlguard.frameworks.")]
+        if within(name, "rlguard.adapters"):
+            modules = [each for each in imports(tree) if each.startswith("rlguard.adapters.")]
             assert [each for each in modules if not each.rpartition(".")[2].startswith("_")] == [], name
             values = [ast.unparse(node.value) for node in tree.body if isinstance(node, (ast.Assign, ast.AnnAssign))]
             assert [each for each in values if re.fullmatch(r"\{\}|\[\]|set\(\)|.*Weak\w+\(\)", each)] == [], name

@@ -6,8 +6,8 @@ import pytest
 
 import rlguard
 from rlguard import supported
-from rlguard.runtime import patching, registry
-from rlguard.runtime.guard import ATTEMPT, RUN
+from rlguard.patch import patching, registry
+from rlguard.patch.guard import ATTEMPT, RUN
 from tests import stubs
 
 
@@ -85,7 +85,7 @@ def test_a_hook_that_waits_for_a_crash(core, set_check, monkeypatch, glance, loo
 
     set_check(check)
     for binding in registry.bindings_of("toyrl"):
-        monkeypatch.setattr(binding.hook, "only_if_it_raises", glance)
+        monkeypatch.setattr(binding.hook, "fast_path", glance)
     assert core.total([1, 2]) == 3
     with pytest.raises(TypeError):
         core.total(["text"])
@@ -99,7 +99,7 @@ def test_a_glance_may_ask_for_the_result(core, set_check, monkeypatch, contained
     set_check(passes)
     for keep in (results.append, lambda _: 1 / 0):
         for binding in registry.bindings_of("toyrl"):
-            monkeypatch.setattr(binding.hook, "only_if_it_raises", lambda *_, keep=keep: keep)
+            monkeypatch.setattr(binding.hook, "fast_path", lambda *_, keep=keep: keep)
         assert core.total([1, 2]) == 3
     assert results == [3] and isinstance(contained.pop(), ZeroDivisionError)
 

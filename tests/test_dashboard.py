@@ -3,8 +3,9 @@
 import json
 
 import rlguard
-from rlguard.runtime import dashboard, runs
-from rlguard.runtime.host import Host
+from rlguard.core import runs
+from rlguard.core.host import Host
+from rlguard.output import dashboard
 
 
 class Board:

@@ -9,8 +9,9 @@ import pytest
 
 import rlguard
 from rlguard.cli import main
-from rlguard.runtime import checks, evidence, policy, runs
-from rlguard.runtime.host import Host
+from rlguard.core import checks, policy, runs
+from rlguard.core.host import Host
+from rlguard.output import evidence
 from tests import toy
 
 

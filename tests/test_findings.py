@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import rlguard
-from rlguard.runtime import ledger, log
+from rlguard.output import ledger, log
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import sys
 import pytest
 
 import rlguard
+from rlguard.core import checks, policy, runs
+from rlguard.core.host import Host
 from rlguard.events import TrainingSet
-from rlguard.rules import dropped_rows, identical_pair, malformed_row, no_loss_tokens
-from rlguard.runtime import checks, policy, runs
-from rlguard.runtime.host import Host
+from rlguard.rules.data import dropped_rows, identical_pair, malformed_row
+from rlguard.rules.tokens import no_loss_tokens
 from tests import toy
 from tests.test_cli import cli
 

@@ -6,9 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlguard.events import Setup, Split, Tokens
-from rlguard.frameworks import _failures, _long_rows
-from rlguard.rules import batch_stride, cut_text, failed_rollout, no_loss_tokens, zero_steps
+from rlguard.adapters import _failures
+from rlguard.adapters.datasets import _long_rows
+from rlguard.events import Setup, Division, Tokens
+from rlguard.rules.data import batch_stride
+from rlguard.rules.lifecycle import zero_steps
+from rlguard.rules.rewards import failed_rollout
+from rlguard.rules.tokens import cut_text, no_loss_tokens
 
 SIZES = st.integers(1, 40)
 
@@ -21,8 +25,8 @@ def faults(check, event):
 def test_every_size_that_is_suggested_works_and_is_the_nearest(batch, samples, ranks, micro):
     sizes = {"batch": batch, "n": samples, "ranks": ranks, "micro": micro}
     splits = [
-        Split(("batch", "n"), ("ranks", "micro"), "it dies", True, ("batch", "micro")),
-        Split(("batch",), ("ranks",)),
+        Division(("batch", "n"), ("ranks", "micro"), "it dies", True, ("batch", "micro")),
+        Division(("batch",), ("ranks",)),
     ]
 
     def works(name, value):
@@ -30,7 +34,7 @@ def test_every_size_that_is_suggested_works_and_is_the_nearest(batch, samples, r
         whole = name == "micro" or changed["batch"] % ranks == 0
         return whole and changed["batch"] * samples % (ranks * changed["micro"]) == 0
 
-    found = faults(batch_stride.check_splits, Setup(sizes=sizes, splits=splits))
+    found = faults(batch_stride.check_divisions, Setup(sizes=sizes, divisions=splits))
     assert len(found) == (not works("micro", micro))
     for name, values in found[0].details["nearest"].items() if found else ():
         between = range(min(*values, sizes[name]), max(*values, sizes[name]) + 1)
@@ -38,8 +42,8 @@ def test_every_size_that_is_suggested_works_and_is_the_nearest(batch, samples, r
 
 
 def test_a_split_that_stops_the_run_is_reported_first():
-    splits = [Split(("a",), ("b",), "rows are dropped", False, ("a",)), Split(("a",), ("c",), "it dies", True, ("a",))]
-    found = faults(batch_stride.check_splits, Setup(sizes={"a": 7, "b": 2, "c": 3}, splits=splits))
+    splits = [Division(("a",), ("b",), "rows are dropped", False, ("a",)), Division(("a",), ("c",), "it dies", True, ("a",))]
+    found = faults(batch_stride.check_divisions, Setup(sizes={"a": 7, "b": 2, "c": 3}, divisions=splits))
     assert [(fault.default, fault.fix) for fault in found] == [
         ("raise", "set a to 6 or 12"),
         ("warn", "set a to 6 or 12"),

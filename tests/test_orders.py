@@ -12,8 +12,8 @@ import wrapt
 
 import rlguard
 from rlguard import supported
-from rlguard.runtime import registry, releases
-from rlguard.runtime.guard import RUN
+from rlguard.patch import registry, releases
+from rlguard.patch.guard import RUN
 from tests import stubs
 
 ORDERS = {

@@ -7,10 +7,10 @@ import textwrap
 import pytest
 
 import rlguard
+from rlguard.core import checks, policy, runs
+from rlguard.core.host import Host, Peers
 from rlguard.events import Step
 from rlguard.rules.catalogue import RULES
-from rlguard.runtime import checks, policy, runs
-from rlguard.runtime.host import Host, Peers
 from tests import toy
 from tests.test_cli import cli
 

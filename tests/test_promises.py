@@ -10,12 +10,14 @@ import pytest
 
 import rlguard
 from rlguard import rules
+from rlguard.core import runs
+from rlguard.core.host import Host, Peers
 from rlguard.events import Rollouts
-from rlguard.rules import catalogue, identical_pair, ragged_column
+from rlguard.patch import registry
+from rlguard.patch.guard import ATTEMPT, RUN
+from rlguard.rules import catalogue
+from rlguard.rules.data import identical_pair, ragged_column
 from rlguard.rules.repairs import Repair, set_attribute, set_item
-from rlguard.runtime import registry, runs
-from rlguard.runtime.guard import ATTEMPT, RUN
-from rlguard.runtime.host import Host, Peers
 
 TIED, SPOILED = [1.0, 1.0], [math.nan, 1.0, 0.0, 2.0]
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import rlguard
-from rlguard.runtime import children
+from rlguard.core import children
 
 RAY = """
     STARTED = []

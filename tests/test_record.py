@@ -9,7 +9,7 @@ import pytest
 
 import rlguard
 from rlguard.cli import _records
-from rlguard.runtime import record_file
+from rlguard.output import record_file
 from tests import toy
 from tests.test_cli import cli
 
@@ -81,8 +81,8 @@ def test_a_folder_that_is_set_later_hears_of_a_finding_that_repeats(toyrl, tmp_p
 
 def test_a_million_repeats_keep_the_file_small_and_survive_kill_9(run, tmp_path):
     done = run("""
-    from rlguard.rules import empty_batch
-    from rlguard.runtime import ledger
+    from rlguard.rules.data import empty_batch
+    from rlguard.output import ledger
     same = empty_batch.found("here")
     for _ in range(1_000_000):
         ledger.enter(same, "place", "warn", False, lambda: ("message", {}))

@@ -6,9 +6,9 @@ import pytest
 
 import rlguard
 from rlguard.cli import main
-from rlguard.rules import dropped_rows
-from rlguard.runtime import registry
-from rlguard.runtime.guard import Unwatched
+from rlguard.patch import registry
+from rlguard.patch.guard import Unwatched
+from rlguard.rules.data import dropped_rows
 
 FORMAT_1 = Path(__file__).parent / "records" / "format-1"
 

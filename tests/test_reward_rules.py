@@ -5,8 +5,8 @@ import math
 import pytest
 
 from rlguard.events import EarlyRollouts, Rollouts
-from rlguard.rules import no_signal, non_finite_reward, tied_group
 from rlguard.rules.repairs import Remedy
+from rlguard.rules.rewards import no_signal, non_finite_reward, tied_group
 
 NAN, INF = math.nan, math.inf
 

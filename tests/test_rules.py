@@ -6,16 +6,10 @@ from hypothesis import strategies as st
 
 from integrations import generate_docs
 from rlguard import supported
-from rlguard.rules import (
-    batch_stride,
-    generation_order,
-    identical_pair,
-    malformed_reward,
-    malformed_row,
-    resampling,
-)
+from rlguard.patch import registry
 from rlguard.rules.catalogue import RULES
-from rlguard.runtime import registry
+from rlguard.rules.data import batch_stride, identical_pair, malformed_row
+from rlguard.rules.rewards import generation_order, malformed_reward, resampling
 
 DUPLICATE, CUT = identical_pair.DUPLICATE, identical_pair.cut("max_length", 8)
 RELEASED_RULES = """empty-batch malformed-batch dtype-mismatch generation-failed ragged-column identical-pair

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import rlguard
-from rlguard.runtime import settings
+from rlguard.core import settings
 
 
 def outcome(rows):

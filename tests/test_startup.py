@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import wrapt
 
-from rlguard.runtime.children import SITE_FOLDER
+from rlguard.core.children import SITE_FOLDER
 from tests import toy
 
 ROOT = Path(__file__).parent.parent
@@ -78,7 +78,7 @@ def test_the_wheel(wheel):
         "Requires-Dist: wrapt>=1.17"
     ]
     boot = f"import os, pkgutil; os.environ['RLGUARD'] = 'warn'; pkgutil.resolve_name({entry_point!r})()"
-    assert toy.python(f"{boot}; from rlguard.runtime import settings; print(settings.active.mode)").stdout == "warn\n"
+    assert toy.python(f"{boot}; from rlguard.core import settings; print(settings.active.mode)").stdout == "warn\n"
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 15), reason="a .start file always imports its module")

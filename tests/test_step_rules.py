@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 import rlguard
+from rlguard.adapters.torch import _gap
+from rlguard.adapters.torch._rates import Rates
+from rlguard.core import policy, runs
+from rlguard.core.host import Host
 from rlguard.events import Rollouts, Step, Weights
-from rlguard.frameworks import _gap
-from rlguard.frameworks._rates import Rates
-from rlguard.rules import dead_reward, frozen_weights, no_signal, non_finite_step, policy_mismatch
 from rlguard.rules.base import Fault, Symptom
-from rlguard.runtime import policy, runs
-from rlguard.runtime.host import Host
+from rlguard.rules.learning import frozen_weights, non_finite_step, policy_mismatch
+from rlguard.rules.rewards import dead_reward, no_signal
 
 
 def faults(check, events):

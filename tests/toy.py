@@ -8,14 +8,13 @@ import textwrap
 from pathlib import Path
 
 from rlguard.events import EarlyRollouts, Rollouts
-from rlguard.rules import dropped_rows, empty_batch, identical_pair, ragged_column
+from rlguard.patch.guard import RUN, Emit, guard, instance
+from rlguard.rules.data import dropped_rows, empty_batch, identical_pair, ragged_column
 from rlguard.rules.repairs import Remedy
-from rlguard.runtime.guard import RUN, Emit, guard, instance
 
 ROOT = Path(__file__).parent.parent
 REGISTER = (
-    "from rlguard import supported; from rlguard.runtime import agent; "
-    "supported.PACKAGES['toyrl'] = 'tests.toy'; agent.watch.names.add('toyrl')"
+    "from rlguard import agent, supported; supported.PACKAGES['toyrl'] = 'tests.toy'; agent.watch.names.add('toyrl')"
 )
 """What a new interpreter must run first, with ROOT on its path."""
 MODULES = {

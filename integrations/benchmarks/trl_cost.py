@@ -10,8 +10,8 @@ from trl.trainer import utils
 import rlguard
 from integrations.benchmarks.ratios import compare, show
 from integrations.trl import rig
-from rlguard.runtime import settings
-from rlguard.runtime.settings import Settings
+from rlguard.core import settings
+from rlguard.core.settings import Settings
 
 SETTINGS = Settings("fix", {}, None)
 STEPS, WARM_UP = 2004, 4

@@ -15,7 +15,7 @@ from integrations import checking, proof
 from integrations.openrlhf import rig
 from integrations.openrlhf.rig import LONG, MAX_LEN, is_identical, items, pair, pairs
 from integrations.proof import SMOL, chat, prove, untouched
-from rlguard.frameworks.openrlhf import _byte_screen, _pair_search
+from rlguard.adapters.openrlhf import _byte_screen, _pair_search
 
 CUT = pair(chosen=LONG + " left", rejected=LONG + " right")
 

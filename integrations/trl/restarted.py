@@ -34,8 +34,8 @@ if __name__ == "__main__":
     from transformers import TrainerCallback
 
     from integrations.trl import rig
-    from rlguard.frameworks import _progress
-    from rlguard.runtime import policy
+    from rlguard.adapters.torch import _progress
+    from rlguard.core import policy
 
     # Any wait for an answer that cannot come would outlast the test.
     policy.PATIENCE = _progress._PATIENCE = 3600.0

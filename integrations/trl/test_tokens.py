@@ -10,7 +10,8 @@ from integrations.proof import Crash, chat, prove, untouched
 from integrations.trl import rig
 from integrations.trl.rig import PROMPTS, VERSION, training, with_tokenizer
 from rlguard.events import Tokens
-from rlguard.rules import catalogue, doubled_bos
+from rlguard.rules import catalogue
+from rlguard.rules.tokens import doubled_bos
 
 SCORED = {"reward_funcs": rig.alternating}
 ONLINE = [*rig.GROUP_TRAINERS, *["OnlineDPO"] * (VERSION >= (0, 23))]

@@ -20,8 +20,8 @@ def one_identical_pair(rig, size):
 
 def pair_guard_fails_on_rank_1(rig, rank):
     """With 9 rows a rank takes three steps, and with 8 two, so a drop on one rank would hang the other."""
-    from rlguard.frameworks.trl import identical_pairs
-    from rlguard.runtime import policy
+    from rlguard.adapters.trl import identical_pairs
+    from rlguard.core import policy
 
     with mock.patch.object(policy, "PATIENCE", 1.0):
         if rank:
@@ -59,7 +59,8 @@ def dashboard_with_a_fault_on_rank_1(rig, rank):
 
 def lengths_of_all_ranks(rig):
     from rlguard.events import Rollouts
-    from rlguard.rules import catalogue, no_signal
+    from rlguard.rules import catalogue
+    from rlguard.rules.rewards import no_signal
 
     seen = []
     spy = no_signal.RULE.on(Rollouts)(lambda rollouts: seen.append((rollouts.lengths, rollouts.ranks)) or ())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import rlguard
 from rlguard.cli import _output, check, doctor, explain, report, run
-from rlguard.runtime.errors import InputError
+from rlguard.core.errors import InputError
 
 _COMMANDS = {"run": run, "check": check, "doctor": doctor, "report": report, "explain": explain}
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from rlguard.cli import _output, _records
+from rlguard.core import children, rehearsal, settings
+from rlguard.output.log import printable
 from rlguard.preflight import processes
 from rlguard.rules.base import counted
-from rlguard.runtime import children, rehearsal, settings
-from rlguard.runtime.log import printable
 
 _OTHER_RANKS = {"step": 60.0, "stop": 3.0, "save": 3.0, "submit": 0.0}
 """Seconds for which they are awaited, once one has ended. They may be waiting for that one."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from rlguard.cli._output import remark
 from rlguard.cli._quiet import silenced
+from rlguard.output.log import printable
 from rlguard.preflight import survey
 from rlguard.preflight.job import Job
-from rlguard.rules import malformed_row
 from rlguard.rules.base import counted, listing
-from rlguard.runtime.log import printable
+from rlguard.rules.data import malformed_row
 
 _ENOUGH = Fraction(99, 100)
 _BAR = 20

@@ -4,7 +4,7 @@ import argparse
 
 from rlguard.cli._job import Job
 from rlguard.cli._output import remark
-from rlguard.runtime import settings
+from rlguard.core import settings
 
 _ANY = "any"
 

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import TextIO
 
-from rlguard.runtime.log import printable
+from rlguard.output.log import printable
 
 
 def remark(*lines: str) -> None:

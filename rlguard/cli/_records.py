@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from rlguard.cli._job import MOST, Evidence, Job, MergedFinding
-from rlguard.runtime import evidence
-from rlguard.runtime.errors import InputError
-from rlguard.runtime.record import FORMAT
-from rlguard.runtime.record_file import GAP_SUFFIX
+from rlguard.core.errors import InputError
+from rlguard.output import evidence
+from rlguard.output.record import FORMAT
+from rlguard.output.record_file import GAP_SUFFIX
 
 LONGEST_LINE = 4_000_000
 """Characters. A log folder may also hold somebody's dataset."""

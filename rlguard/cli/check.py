@@ -4,9 +4,9 @@ import argparse
 from fractions import Fraction
 
 from rlguard.cli import _check_command, _check_file
+from rlguard.core import settings
+from rlguard.core.errors import InputError
 from rlguard.preflight.job import TARGETS, Job
-from rlguard.runtime import settings
-from rlguard.runtime.errors import InputError
 
 _FOR_COMMANDS = ("command", "max_loss", "json")
 _COLUMNS = {

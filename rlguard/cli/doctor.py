@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import rlguard
-from rlguard import supported
+from rlguard import agent, supported
 from rlguard.cli._quiet import silenced
+from rlguard.core import children, settings
+from rlguard.output.log import printable
+from rlguard.patch import registry, releases
+from rlguard.patch.binding import Binding
 from rlguard.rules.base import counted, listing
-from rlguard.runtime import agent, children, registry, releases, settings
-from rlguard.runtime.binding import Binding
-from rlguard.runtime.log import printable
 
 _NO_IMPORT = "its module does not import here"
 
@@ -85,7 +86,7 @@ def _activation() -> dict[str, Any]:
     if settings.switched_off(os.environ):
         return {"works": False, "reason": f"RLGUARD={os.environ[settings.MODE]} switches rlguard off; unset it"}
     variables = {name: value for name, value in os.environ.items() if name not in settings.VARIABLES}
-    probe = "import sys; sys.exit(getattr(sys.modules.get('rlguard.runtime.settings'), 'active', None) is None)"
+    probe = "import sys; sys.exit(getattr(sys.modules.get('rlguard.core.settings'), 'active', None) is None)"
     with contextlib.suppress(OSError):
         if not subprocess.run([sys.executable, "-c", probe], env=variables | {settings.MODE: "1"}).returncode:
             return {"works": True, "reason": ""}

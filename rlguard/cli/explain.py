@@ -6,11 +6,11 @@ import os
 import sys
 import textwrap
 
+from rlguard.core import own_rules, plugins, settings
+from rlguard.core.errors import InputError
+from rlguard.output.log import printable
 from rlguard.rules.base import Rule
 from rlguard.rules.catalogue import RULES
-from rlguard.runtime import own_rules, plugins, settings
-from rlguard.runtime.errors import InputError
-from rlguard.runtime.log import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

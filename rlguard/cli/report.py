@@ -10,9 +10,9 @@ from typing import Any
 
 from rlguard.cli import _fail_on, _output, _records
 from rlguard.cli._job import MOST, Job, MergedFinding
+from rlguard.core.errors import InputError
+from rlguard.output.log import printable
 from rlguard.rules.base import counted, listing
-from rlguard.runtime.errors import InputError
-from rlguard.runtime.log import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

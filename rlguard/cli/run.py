@@ -10,9 +10,9 @@ import tempfile
 
 from rlguard.cli import _child, _fail_on, _records, report
 from rlguard.cli._output import remark
-from rlguard.runtime import children, settings
-from rlguard.runtime.errors import InputError
-from rlguard.runtime.record_file import GAP_FOLDER
+from rlguard.core import children, settings
+from rlguard.core.errors import InputError
+from rlguard.output.record_file import GAP_FOLDER
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlguard.frameworks._tables import CHUNK
+from rlguard.adapters.datasets._tables import CHUNK
+from rlguard.core.errors import InputError
 from rlguard.preflight import files, text_rows
 from rlguard.preflight.columns import find
 from rlguard.preflight.files import File
 from rlguard.rules.base import listing, quoted
-from rlguard.runtime.errors import InputError
 
 
 @dataclass

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rlguard.frameworks.openrlhf import _prompt_limit
+from rlguard.adapters.openrlhf import _prompt_limit
 from rlguard.preflight.job import Job, Prepare
 from rlguard.rules.base import Fault
 

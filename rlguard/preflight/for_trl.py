@@ -6,13 +6,13 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from rlguard.frameworks import _tables
-from rlguard.frameworks.trl import _prompt_limit
+from rlguard.adapters.datasets import _tables
+from rlguard.adapters.trl import _prompt_limit
+from rlguard.core import policy
+from rlguard.core.errors import GuardError
 from rlguard.preflight import columns
 from rlguard.preflight.job import Job, Prepare
 from rlguard.rules.base import Fault
-from rlguard.runtime import policy
-from rlguard.runtime.errors import GuardError
 
 _TRAINERS = {"dpo": "DPO", "reward": "Reward", "sft": "SFT", "kto": "KTO", "grpo": "GRPO"}
 _READ_BY_TRL = {"prompt", "chosen", "rejected", "completion", "label", "text", "messages", "conversations"}

@@ -4,10 +4,10 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from rlguard.core.errors import InputError
 from rlguard.preflight import data
 from rlguard.preflight.job import Job, Prepare
 from rlguard.rules.base import Fault
-from rlguard.runtime.errors import InputError
 
 
 def preparer(job: Job, roles: dict[str, str], tokenizer: Any, scratch: Path) -> Prepare:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rlguard.runtime.errors import InputError
+from rlguard.core.errors import InputError
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from rlguard.frameworks import _tables
+from rlguard.adapters.datasets import _tables
+from rlguard.core.errors import InputError
 from rlguard.preflight import text_rows
 from rlguard.preflight.data import Part, one_line
 from rlguard.preflight.files import File
 from rlguard.preflight.job import Job
 from rlguard.preflight.text_rows import Row
-from rlguard.runtime.errors import InputError
 
 RULE_COLUMN = "rlguard_rule"
 

@@ -11,22 +11,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from rlguard.frameworks import _tables
+from rlguard import agent
+from rlguard.adapters.datasets import _tables
+from rlguard.core import policy
+from rlguard.core.errors import GuardError, InputError
+from rlguard.core.settings import Settings
+from rlguard.patch import registry, releases
 from rlguard.preflight import columns, data, files, sorting
 from rlguard.preflight.job import Job, Prepare
-from rlguard.rules import (
-    cut_text,
-    dropped_rows,
-    empty_dataset,
-    identical_pair,
-    malformed_row,
-    no_loss_tokens,
-    template_mismatch,
-)
 from rlguard.rules.base import Fault, listing, quoted
-from rlguard.runtime import agent, policy, registry, releases
-from rlguard.runtime.errors import GuardError, InputError
-from rlguard.runtime.settings import Settings
+from rlguard.rules.data import dropped_rows, empty_dataset, identical_pair, malformed_row
+from rlguard.rules.tokens import cut_text, no_loss_tokens, template_mismatch
 
 SHARD = 2000
 """Rows at a time. Some releases hold a whole dataset's text in memory."""

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rlguard.core.errors import InputError
 from rlguard.preflight.files import File
 from rlguard.rules.base import counted, quoted
-from rlguard.runtime.errors import InputError
 
 _TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}

@@ -1,4 +1,4 @@
-"""Every rule and every check of an event, found in the modules of this folder."""
+"""Every rule and every check of an event, found in the folders beside this module."""
 
 import importlib
 import pkgutil
@@ -8,7 +8,7 @@ from rlguard.rules.base import Check, Rule
 
 
 def find() -> tuple[dict[str, Rule], list[Check]]:
-    names = [found.name for found in pkgutil.iter_modules(rules.__path__, "rlguard.rules.") if found.name != __name__]
+    names = [found.name for found in pkgutil.walk_packages(rules.__path__, "rlguard.rules.") if found.name != __name__]
     declared = [value for name in names for value in vars(importlib.import_module(name)).values()]
     by_name = {each.name: each for each in declared if isinstance(each, Rule)}
     return by_name, sorted((each for each in declared if isinstance(each, Check)), key=lambda check: not check.first)

@@ -21,7 +21,7 @@ def _activate() -> None:
 
     if "rlguard" not in sys.modules:
         _run(PathFinder.find_spec("rlguard", [os.path.dirname(os.path.dirname(_HERE))]))  # type: ignore[no-untyped-call]
-    from rlguard.runtime.boot import boot
+    from rlguard.agent import boot
 
     boot()
 

@@ -1,0 +1,1 @@
+"""Each package here finds one library's data and feeds it to a Run. None imports its library at the top."""

@@ -1,0 +1,14 @@
+"""Adds the counts to what a framework is about to log."""
+
+from collections.abc import Mapping
+
+from rlguard.patch.call import Call
+from rlguard.rules.repairs import Repair
+
+
+def added_to(call: Call, parameter: str) -> Repair | None:
+    """In a copy, as the caller may use its metrics for more than the log."""
+    logged = call[parameter]
+    if not isinstance(logged, Mapping) or not (counts := call.metrics()):
+        return None
+    return Repair(lambda: call.with_arguments(**{parameter: {**logged, **counts}}), "added the counts")

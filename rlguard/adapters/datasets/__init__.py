@@ -1,0 +1,1 @@
+"""These helpers read the tables of the datasets library."""

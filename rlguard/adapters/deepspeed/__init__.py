@@ -1,0 +1,1 @@
+"""This layer watches the optimizer step of DeepSpeed's engine."""

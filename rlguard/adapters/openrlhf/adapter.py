@@ -1,0 +1,65 @@
+"""The Rollouts of OpenRLHF's RL loop. A reward model's scores first show at `compute_advantages_and_returns`."""
+
+import math
+
+from rlguard.adapters.openrlhf import _loop
+from rlguard.adapters.openrlhf._flags import value
+from rlguard.adapters.openrlhf._scored_batch import ScoredBatch, rewards_of
+from rlguard.events import EarlyRollouts, Rollouts
+from rlguard.patch.call import Call
+from rlguard.patch.guard import RUN, Emit, HookBody, Unwatched, guard, instance
+from rlguard.rules.repairs import Remedy
+
+
+@guard(
+    f"{_loop.MAKER}.compute_advantages_and_returns",
+    emits=[Rollouts, EarlyRollouts],
+    supplies=["extra_scores"],
+    reads=["experiences"],
+    run_of=instance,
+)
+def advantages(call: Call) -> HookBody:
+    call.memory(call.instance)["saw a batch"] = True
+    scores = [rewards_of(part) for part in call["experiences"]]
+    sizes = [len(part.sequences) for part in call["experiences"]]
+    if not scores or [None if each is None else each.numel() for each in scores] != sizes:  # `malformed-reward`
+        return
+    batch = ScoredBatch(call)
+    fields = batch.fields()
+    remedies = {Remedy.LEAVE_OUT: batch.leave_out, Remedy.ZERO: batch.zero}
+    early = batch.rewards()
+    yield Emit(EarlyRollouts(**fields, rewards=early), remedies)
+    yield RUN
+    # A KL term in the reward may be a way to learn from the reference model.
+    fields |= {"other_signal": fields["kl_in_reward"]}
+    fields |= batch.outcome()
+    # The length penalties are in now. A repair has logged 0 for what was not finite.
+    rewards = [final if math.isfinite(each) else each for each, final in zip(early, batch.rewards(), strict=True)]
+    yield Emit(Rollouts(**fields, rewards=rewards), remedies)
+
+
+@advantages.also(_loop.MAKE_BATCH, run_of=instance)
+def batch_is_made(call: Call) -> HookBody:
+    yield RUN
+    if not call.memory(call.instance).get("saw a batch"):
+        reason = "it makes advantages without OpenRLHF's compute_advantages_and_returns, so no reward is checked"
+        yield Unwatched(type(call.instance), reason)
+
+
+@guard(_loop.EVAL_METRICS, emits=[EarlyRollouts], reads=["eval_dataloader", "samples_list", "n_samples_per_prompt"])
+def evaluation(call: Call) -> HookBody:
+    yield RUN
+    samples, args = (
+        call["samples_list"],
+        getattr(getattr(call["eval_dataloader"].dataset, "strategy", None), "args", None),
+    )
+    known = value(args, "reward.remote_url")
+    yield Emit(
+        EarlyRollouts(
+            training=False,
+            rewards=[float(sample.rewards) for sample in samples],
+            groups=[row // call["n_samples_per_prompt"] for row in range(len(samples))],
+            lengths=lambda: [int(sample.action_mask.sum()) for sample in samples],
+            names={"reward_code": _loop.reward_source(args)} if known else {},
+        )
+    )

@@ -1,0 +1,132 @@
+"""What SFTDataset and RewardDataset make of a row's answer: whether it starts where it should, and is whole."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from rlguard.adapters import _callers
+from rlguard.adapters.datasets import _filters, _long_rows, _tables
+from rlguard.adapters.openrlhf import _eval_sets
+from rlguard.adapters.openrlhf._flags import flag
+from rlguard.adapters.transformers import _templates, _vocabulary
+from rlguard.core import signals
+from rlguard.patch.call import Call
+from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.rules.base import Fault
+from rlguard.rules.data.dropped_rows import Reason
+from rlguard.rules.tokens import cut_text, stop_token, template_mismatch
+
+_MOST_TRIED = 250
+"""OpenRLHF tokenises nothing but the prompts beforehand, so this is all added to the start."""
+_READERS = ("process_data", "__getitem__", "get_loss_mask")
+
+
+@guard(
+    "openrlhf.datasets.sft_dataset:SFTDataset.__init__",
+    "openrlhf.datasets.reward_dataset:RewardDataset.__init__",
+    rules=[cut_text.RULE, stop_token.RULE, template_mismatch.RULE],
+    reads=["dataset"],
+    run_of=instance,
+    users_code=lambda call: _callers.first_override(call.instance, ("__init__", "collate_fn"), "openrlhf"),
+)
+def answers(call: Call) -> HookBody:
+    with _filters.watching("openrlhf") as filters:
+        yield RUN
+    dataset, table = call.instance, call["dataset"]
+    size, tokenizer = len(dataset.prompts), dataset.tokenizer
+    if not size or getattr(dataset, "pretrain_mode", False) or _callers.first_override(dataset, _READERS, "openrlhf"):
+        return
+    if tokenizer.eos_token is None:
+        yield stop_token.no_eos()
+        return
+    with _vocabulary.left_as_found(tokenizer):
+        numbers = _templates.sample(size) if call.wants(template_mismatch.RULE) and _tables.is_table(table) else []
+        sources = zip(numbers, _filters.source_rows(filters, numbers, size), strict=True)
+        sample = [each for row, source in sources for each in _compared(dataset, row, table, source)]
+        found = _too_long(dataset) if call.wants(cut_text.RULE) else _long_rows.Search([], complete=True)
+    yield _eval_sets.labelled(call, template_mismatch.check(sample, size))
+    yield _eval_sets.labelled(call, _cut(dataset, _filters.source_rows(filters, found.rows, size), found.complete))
+
+
+def _is_pairs(dataset: Any) -> bool:
+    return hasattr(dataset, "chosens")
+
+
+def _texts_of(dataset: Any) -> tuple[str, ...]:
+    return ("prompts", "chosens", "rejects") if _is_pairs(dataset) else ("prompts", "responses")
+
+
+def _too_long(dataset: Any) -> _long_rows.Search:
+    roomier, limit = copy.copy(dataset), dataset.max_length
+    roomier.max_length = limit + 1
+
+    def is_too_long(row: int) -> bool:
+        with signals.suppress(TypeError):  # a null is `malformed-row`
+            item = roomier[row]
+            if not _is_pairs(dataset):
+                return bool(item[0].shape[-1] > limit and item[2][..., : limit - 1].any())
+            # A pair that the cut leaves the same on both sides is `identical-pair`.
+            chosen, rejected = item[0][0], item[2][0]
+            return max(len(chosen), len(rejected)) > limit and not chosen[: limit - 1].equal(rejected[: limit - 1])
+        return False
+
+    texts = zip(*(_tables.in_chunks(getattr(dataset, name)) for name in _texts_of(dataset)), strict=True)
+    sizes = (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, own)) + 2 for prompt, *own in texts)
+    return _long_rows.search(sizes, limit, is_too_long, _MOST_TRIED)
+
+
+def _cut(dataset: Any, rows: list[int], complete: bool) -> Fault | None:
+    setting = flag("data.max_len")
+    left = getattr(dataset.tokenizer, "truncation_side", "") == "left"
+    effect = "OpenRLHF cuts off their " + ("start" if left else "end, and puts EOS where the answer breaks off")
+    limit = cut_text.Limit(dataset.max_length, f"{setting}={dataset.max_length}", effect, f"raise {setting}")
+    return cut_text.in_dataset("row", rows, len(dataset.prompts), limit, complete=complete)
+
+
+def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[template_mismatch.Row]:
+    keys = ("prompt_key", "chosen_key", "rejected_key") if _is_pairs(dataset) else ("input_key", "output_key")
+    columns = [getattr(dataset, key) for key in keys]
+    (cells,) = _tables.rows_of(table, [source], list(dict.fromkeys(filter(None, columns))))
+    texts = [getattr(dataset, name)[row] for name in _texts_of(dataset)]
+    if any(column and cells.get(column) is None for column in columns) or {*map(type, texts)} != {str}:
+        return  # that is `malformed-row`
+    own: list[Any]
+    prompt, *own = (cells[column] if column else None for column in columns)
+    roomy = copy.copy(dataset)
+    roomy.max_length = 2**31 - 1
+    item, tokenizer = roomy[row], dataset.tokenizer
+    if _is_pairs(dataset):
+        start = item[4] if dataset.is_dpo else 0
+        taught = [item[0][0, start:].tolist(), item[2][0, start:].tolist()]
+    else:
+        taught = [list(itertools.compress(item[0][0, 1:].tolist(), item[2][0].tolist()))]
+    if getattr(dataset, "multiturn", False) and item[0].shape[-1] > dataset.max_length:
+        return  # its turns were measured within the limit
+    chats = [_chat(prompt, answer) if dataset.apply_chat_template else None for answer in own]
+
+    def reason() -> Reason:
+        if not dataset.apply_chat_template:
+            return template_mismatch.MERGED
+        if _is_pairs(dataset) and prompt is None and own[0][:-1] != own[1][:-1]:
+            return template_mismatch.OTHER_PROMPT
+        return _templates.why_answers_start_late(tokenizer, template_mismatch.REWRITTEN)
+
+    sides = []
+    for answer, chat, ids in zip(own, chats, taught, strict=True):
+        said = _templates.answers_in(chat or answer)
+        whole = dataset.apply_chat_template(chat, tokenize=False) if chat else answer or ""
+        # What the tokenizer itself changes, such as the letter case, is not expected either.
+        rendered, text = (_vocabulary.decode(tokenizer, each) for each in (_vocabulary.encode(tokenizer, whole), ids))
+        sides.append(
+            template_mismatch.Row(
+                source, said if getattr(dataset, "multiturn", False) else said[-1:], rendered, text, reason
+            )
+        )
+    yield next((side for side in sides if not side.is_taught), sides[0])
+
+
+def _chat(prompt: Any, answer: Any) -> list[Any]:
+    if isinstance(prompt, str) and isinstance(answer, str):
+        return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    return [*(prompt or ()), *([answer] if isinstance(answer, dict) else answer or ())]

@@ -1,0 +1,1 @@
+"""This layer carries the settings and the notes between Ray's processes."""

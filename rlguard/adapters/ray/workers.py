@@ -1,0 +1,56 @@
+"""Carries the settings to Ray's workers, which inherit no variables from the driver."""
+
+import json
+import os
+import sys
+
+from rlguard.adapters.ray._mailbox import RayBoard
+from rlguard.core import children, plugins, settings
+from rlguard.core.host import Host
+from rlguard.output import dashboard, log
+from rlguard.patch.call import Call
+from rlguard.patch.guard import RUN, HookBody, guard
+from rlguard.rules.repairs import Repair
+
+
+@guard("ray:init", reads=["runtime_env", "job_config"])
+def forward_settings(call: Call) -> HookBody:
+    if settings.active is None:
+        return
+    # A runtime_env argument replaces the one in job_config, so the user's may be in either.
+    runtime_env = call["runtime_env"] or getattr(call["job_config"], "runtime_env", None) or {}
+    users = runtime_env.get("env_vars") or {}
+    ours = {name: value for name, value in settings.active.variables().items() if name not in users}
+    if not children.pth_file_is_installed():
+        # Ray expands the placeholder on each worker.
+        ours["PYTHONPATH"] = children.with_site_folder(users.get("PYTHONPATH", "${PYTHONPATH}"))
+    # Under `ray job submit`, ray.init raises if it is given a variable that the job already has.
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    in_job = (job.get("runtime_env") or {}).get("env_vars") or {}
+    if added := {name: value for name, value in ours.items() if name not in in_job}:
+        extended = {**runtime_env, "env_vars": {**users, **added}}
+        yield Repair(lambda: call.with_arguments(runtime_env=extended), "passed the settings on")
+
+
+@guard("ray:init")
+def join_the_job(call: Call) -> HookBody:
+    """What the launcher has said and found so far, its workers need not say again, and its metrics must count."""
+    yield RUN
+    board = RayBoard()
+    for text in log.notices():
+        board.put(text, True)
+    dashboard.share(Host(board=board))
+    if stranded := plugins.out_of_workers_reach():
+        log.notice(
+            f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "
+            "Put it in a file of its own, and name that in RLGUARD_PLUGINS or install(plugins=...)."
+        )
+
+
+def warn_if_out_of_reach() -> None:
+    ray = sys.modules.get("ray")
+    if hasattr(ray, "__path__") and getattr(ray, "is_initialized", bool)():
+        log.notice(
+            "Ray is already initialised, so its workers do not get these settings. Call rlguard.install() "
+            "before ray.init(), or start the driver with RLGUARD=1."
+        )

@@ -1,0 +1,22 @@
+"""The forms in which a generator gives rewards."""
+
+from typing import Any
+
+from rlguard.core import signals
+from rlguard.rules.rewards import malformed_reward
+
+
+def is_valid(reward: Any) -> bool:
+    """One number, or a plain list with one for each token."""
+    return all(map(malformed_reward.is_number, reward if isinstance(reward, list) else [reward]))
+
+
+def totals(rewards: Any) -> list[float] | None:
+    """None if a reward is malformed."""
+    try:
+        if any(getattr(reward, "ndim", 0) for reward in rewards):
+            return None
+        return [float(sum(reward) if isinstance(reward, list) else reward) for reward in rewards]
+    except (TypeError, ValueError) as error:
+        signals.pass_on(error)
+        return None

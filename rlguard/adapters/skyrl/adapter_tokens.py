@@ -1,0 +1,61 @@
+"""The Setup of SkyRL's RL trainers, and the Tokens of their first rollouts."""
+
+from collections.abc import Sized
+from typing import Any
+
+from rlguard.adapters.skyrl import _prompts
+from rlguard.adapters.skyrl._layout import both
+from rlguard.adapters.torch import _first_batches
+from rlguard.adapters.torch._first_batches import MOST_ROWS, FirstBatches
+from rlguard.adapters.transformers import _vocabulary
+from rlguard.events import Setup, Tokens, TrainingSet
+from rlguard.patch.call import Call
+from rlguard.patch.guard import Emit, HookBody, guard, instance
+
+
+@guard(
+    *both("trainer:RayPPOTrainer.convert_to_training_input"),
+    emits=[Setup, Tokens],
+    reads=["generator_output", "uids"],
+    run_of=instance,
+)
+def first_batches(call: Call) -> HookBody:
+    trainer, output, memory = call.instance, call["generator_output"], call.memory(call.instance)
+    if not memory:
+        yield Emit(_setup(call, trainer))
+    if (first := FirstBatches.kept_in(memory)).done:
+        return
+    rows = _first_batches.joined(output["prompt_token_ids"], output["response_ids"], output["loss_masks"])
+    yield Emit(
+        Tokens(
+            **rows,
+            **_vocabulary.fields(trainer.tokenizer),
+            teaches="rollouts",
+            step=trainer.global_step,
+            last=first.count(len(rows["ids"])),
+            source_rows=lambda: _prompts.source_rows(trainer.train_dataset, call["uids"][:MOST_ROWS]),
+        )
+    )
+
+
+@guard(*both("trainer:RayPPOTrainer.__init__"), emits=[TrainingSet], reads=["train_dataset"], run_of=instance)
+def training_set(call: Call) -> HookBody:
+    """Before the models are built."""
+    if isinstance(dataset := call["train_dataset"], Sized):
+        yield Emit(TrainingSet(rows=call.row_count(dataset, len(dataset))))
+
+
+def _setup(call: Call, trainer: Any) -> Setup:
+    settings, samples = trainer.cfg.trainer, trainer.cfg.generator.n_samples_per_prompt
+    size = len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
+    updates = settings.train_batch_size // settings.policy_mini_batch_size * settings.update_epochs_per_batch
+    return Setup(
+        tokenizer=trainer.tokenizer,
+        optimizer=lambda: {name: getattr(settings.policy.optimizer_config, name) for name in ("lr", "weight_decay")},
+        dataset_size=size,
+        rows=call.row_count(trainer.train_dataset, size),
+        steps=(trainer.total_training_steps or 0) * updates or None,
+        samples_per_row=samples,
+        batch_size=settings.policy_mini_batch_size * samples,
+        micro_batch_size=settings.micro_train_batch_size_per_gpu,
+    )

@@ -1,0 +1,1 @@
+"""This layer watches optimizers and weights, and reaches the other ranks."""

@@ -1,0 +1,235 @@
+"""Follows one optimizer through a run, and turns that into Step and Weights events.
+
+Every rank makes the same calls, and what decides on a look is the same on all of them.
+"""
+
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from rlguard.adapters.torch import _weights
+from rlguard.adapters.torch._rates import Rates
+from rlguard.adapters.torch._tensors import Look, Tensors
+from rlguard.core import own_rules
+from rlguard.core.host import Peers
+from rlguard.events import Gradient, Step, Weights
+from rlguard.patch.guard import Emit, HookBody, Unwatched
+from rlguard.rules.learning import frozen_weights, lost_update
+from rlguard.rules.repairs import Plan, Remedy
+
+_EARLY_LOOKS = (1, 2, 4, 8, 16, 32, 64)
+_LOOK_EVERY = 100
+_PATIENCE = 30.0
+"""Seconds for which a rank waits for the others' findings. They have just taken a step together."""
+_MOST_WAITS = 3
+"""In vain and in a row. A rank may be late once, but one whose guard has failed never answers."""
+_MILLION = 10**6
+
+
+class Progress:
+    def __init__(
+        self,
+        optimizer: Any,
+        peers: Peers,
+        model: Any = None,
+        *,
+        trainer: str = "",
+        role: str = "model",
+        from_rewards: bool = False,
+    ) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self.losses: deque[Any] = deque(maxlen=4096)
+        """Those of this step's micro-batches, as the parts of a sum."""
+        self._pieces = [
+            weakref.ref(each) for each in (model if isinstance(model, list) else [model]) if each is not None
+        ]
+        self._peers, self._trainer, self._role, self._from_rewards = peers, trainer, role, from_rewards
+        self._basic, self._rates = weakref.ref(_weights.basic(optimizer)), Rates()
+        self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
+        self._any_gradient: bool | None = None
+        self._bad_update = self._due = self._moved = False
+        self._vain_waits = 0
+        self._settled, self._sound_at = False, 0.0
+        self._sample: _weights.Sample | None = None
+        self._kept: Any = None
+        trained = (_weights.readable(each) for each in _weights.held_by(optimizer) if each.requires_grad)
+        self._half_precision = _weights.half_precision([each for each in trained if each is not None])
+        self._adam = _weights.is_adam(optimizer)
+        self._tensors = Tensors(optimizer, self._model())
+
+    def passes(self, norm: Any) -> bool:
+        """Count a sound step of a run that is known to learn, which needs no event. False for any other step."""
+        if not self._settled or self._due or not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
+            return False
+        self.losses.clear()
+        self._steps += 1
+        self._due, self._sound_at = self._is_time_to_look(), time.time()
+        return True
+
+    def prepare(self) -> None:
+        """Call this just before the optimizer's update."""
+        self._rates.note(self._basic())
+        measuring = self._full_rate_steps < lost_update.STEPS and self._rates.is_full
+        self._sample = _weights.Sample(self.optimizer()) if measuring and self._half_precision and self._adam else None
+
+    def before_update(
+        self, norms: Sequence[Any], skip: Plan, *, has_gradient: bool = False, **fields: Any
+    ) -> Generator[Any, bool, tuple[float | None, bool]]:
+        """Judge the step from the norms of the gradient's parts. Return the norm, and whether rlguard skips the update.
+
+        With `has_gradient`, the optimizer's tensors hold the gradient that the update is about to get.
+        """
+        norm, loss = self._read(norms)
+        if norm == 0 and has_gradient and not self._finds_a_gradient():
+            norm = None  # the update has been made in the backward pass
+        bad = norm is not None and not math.isfinite(norm)
+        yield from self._look_if_due(norm, loss)
+        gradient = self._gradient() if bad and has_gradient else None
+        can_skip = not self._vain_waits
+        step = self._step(self._steps + 1, norm, loss, gradient=gradient, skipped=False, can_skip=can_skip, **fields)
+        skipped = yield Emit(step, {Remedy.SKIP: lambda _: skip()})
+        return None if gradient == "sound" else norm, skipped
+
+    def count(self, norm: float | None, *, skipped: bool, scaled: bool = False) -> None:
+        """Call this just after the update, or in its place."""
+        sample, self._sample = self._sample, None
+        self._steps += 1
+        self._due = self._is_time_to_look()
+        sound = norm is not None and math.isfinite(norm)
+        learns = self._moved and self._full_rate_steps >= frozen_weights.PATIENCE
+        self._settled = sound and learns and not own_rules.listening(Step)  # a user's rule gets every step
+        if skipped:
+            self._skipped += 1
+            self._skipped_by_scaler += scaled
+            return
+        if norm is not None:
+            self._any_gradient = self._any_gradient or norm != 0
+            self._bad_update |= not math.isfinite(norm)
+        if self._rates.is_full:
+            self._full_rate_steps += 1
+            self._due |= self._full_rate_steps in (lost_update.STEPS, frozen_weights.PATIENCE)
+        if sample and (kept := sample.compare()) is not None:
+            self._kept = kept if self._kept is None else self._kept + kept.to(self._kept.device)
+
+    def after_update(
+        self, norms: Sequence[Any], *, skips: bool | None, scaled: bool = False, silent: bool = False, **fields: Any
+    ) -> HookBody:
+        """For a framework that does not wait. It `skips` a gradient that is not finite. `silent` gives no Step."""
+        norm, loss = self._read(norms)
+        bad = norm is not None and not math.isfinite(norm)
+        self.count(norm, skipped=bad and skips is not False, scaled=scaled)
+        if (yield from self._look_if_due(norm, loss)) is False and bad:
+            skips = None  # DeepSpeed without ZeRO counts such a step as skipped, and applies it
+        if not silent:
+            yield Emit(self._step(self._steps, norm, loss, skipped=skips and bad, scaled=scaled, **fields))
+
+    def look(self, occasion: str, *, urgent: bool = False) -> Generator[Any, bool, bool | None]:
+        """Look at the weights together with the other ranks. Return whether they are finite, if that is known."""
+        own = self._tensors.look(self.optimizer(), self._model())
+        along, whole = (0.0, 0.0) if self._kept is None else self._kept.tolist()
+        share = along / whole if whole else math.nan
+        kept = [round(max(share, 0) * _MILLION), 1] if math.isfinite(share) else [0, 0]
+        flags = [own.ruined is not None, own.trained_is_ruined, self._tensors.ruined_at_start, own.moved]
+        counts = [own.trained, own.compared, own.unreadable]
+        sums, complete = self._add_up("weights", [*flags, *counts, *kept], urgent)
+        ruined, trained_is_ruined, ruined_at_start, moved, trained, compared, unreadable, shares, sharing = sums
+        self._moved |= bool(moved)
+        known = complete and trained > 0 and not unreadable
+        if complete and not known and (unreadable or self._any_gradient is not None):
+            yield Unwatched(type(self._basic()), "its weights cannot be read where they lie, so they are not checked")
+        finite = False if ruined or flags[0] else known or None  # this rank may have come too late to be counted
+        yield self._event(
+            occasion,
+            own,
+            finite=finite,
+            trained_are_finite=not (trained_is_ruined or own.trained_is_ruined),
+            finite_at_start=not ruined_at_start,
+            moved=self._moved if self._moved or (known and compared == trained) else None,
+            kept=shares / sharing / _MILLION if sharing else None,
+        )
+        return finite
+
+    def look_alone(self, occasion: str, model: Any = None) -> HookBody:
+        """For a call that other ranks may not make. This rank knows only its part, so a sound one gives no event."""
+        own = self._tensors.look(self.optimizer(), self._model() if model is None else model)
+        if own.ruined is not None:
+            at_start = not self._tensors.ruined_at_start
+            yield self._event(
+                occasion, own, finite=False, trained_are_finite=not own.trained_is_ruined, finite_at_start=at_start
+            )
+
+    def _look_if_due(self, norm: float | None, loss: float | None) -> Generator[Any, bool, bool | None]:
+        bad, due, self._due = norm is not None and not math.isfinite(norm), self._due, False
+        if due or bad:
+            return (yield from self.look("step", urgent=bad))
+        if norm is None and not math.isfinite(loss or 0.0):  # with no gradient to judge, that is the only sign
+            yield from self.look_alone("step")
+        return None
+
+    def _model(self) -> list[Any]:
+        return [each() for each in self._pieces]
+
+    def _finds_a_gradient(self) -> bool:
+        in_model = (tensor for piece in self._model() if piece is not None for tensor in piece.parameters())
+        return any(each.grad is not None for each in (*_weights.held_by(self.optimizer()), *in_model))
+
+    def _gradient(self) -> Gradient | None:
+        """The user's code, or clipping itself, may have changed it since its norm was taken."""
+        faults = _weights.gradient_faults(_weights.held_by(self.optimizer()))
+        (unreadable, not_finite, huge), complete = self._add_up("gradient", faults, urgent=not self._vain_waits)
+        if not_finite:
+            return "not finite"
+        return None if unreadable or not complete else "huge" if huge else "sound"
+
+    def _add_up(self, about: str, numbers: Sequence[int], urgent: bool) -> tuple[list[int], bool]:
+        patience = _PATIENCE if urgent or self._vain_waits < _MOST_WAITS else 0.0
+        sums, complete = self._peers.add_up(about, list(map(int, numbers)), patience)
+        self._vain_waits = 0 if complete else self._vain_waits + 1
+        return sums, complete
+
+    def _is_time_to_look(self) -> bool:
+        return self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
+
+    def _read(self, norms: Sequence[Any]) -> tuple[float | None, float | None]:
+        """Fetch the norm and the loss with one sync."""
+        numbers = _weights.to_host([*norms, *self.losses])
+        self.losses.clear()
+        sizes, losses = numbers[: len(norms)], numbers[len(norms) :]
+        # DeepSpeed gives -1 for a norm that is not finite.
+        norm = math.hypot(*(math.nan if each < 0 else each for each in sizes)) if sizes else None
+        return norm, sum(losses) if losses else None
+
+    def _step(self, number: int, norm: float | None, loss: float | None, **fields: Any) -> Step:
+        return Step(
+            role=self._role,
+            number=number,
+            gradient_norm=norm,
+            loss=loss,
+            learning_rate=self._rates.now,
+            sound_at=self._sound_at,
+            **fields,
+        )
+
+    def _event(self, occasion: str, own: Look, **fields: Any) -> Emit:
+        weights = Weights(
+            trainer=self._trainer,
+            role=self._role,
+            occasion=occasion,
+            ruined=own.ruined or "",
+            half_precision=self._half_precision,
+            adam=self._adam,
+            steps=self._steps,
+            skipped=self._skipped,
+            skipped_by_scaler=self._skipped_by_scaler,
+            full_rate_steps=self._full_rate_steps,
+            bad_update=self._bad_update,
+            any_gradient=self._any_gradient,
+            highest_rate=self._rates.highest,
+            base_rate=self._rates.base,
+            from_rewards=self._from_rewards,
+            **fields,
+        )
+        return Emit(weights)

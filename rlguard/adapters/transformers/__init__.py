@@ -1,0 +1,1 @@
+"""This layer watches every transformers.Trainer, and reads models and tokenizers."""

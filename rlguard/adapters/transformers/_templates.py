@@ -1,0 +1,59 @@
+"""What a chat template does, seen on a chat of rlguard's own, and which rows are compared with their answers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rlguard.core import signals
+from rlguard.rules.data.dropped_rows import Reason
+from rlguard.rules.tokens import template_mismatch
+
+_QUESTION = [{"role": "user", "content": "Which way?"}]
+_ANSWER = [{"role": "assistant", "content": "Left."}]
+_SAMPLED = 16
+
+
+def sample(size: int) -> list[int]:
+    """Spread evenly, as the data may be sorted or come from several sources."""
+    return sorted({number * (size - 1) // (_SAMPLED - 1) for number in range(_SAMPLED)}) if size else []
+
+
+def answers_in(cell: Any) -> list[str]:
+    """A text, or what the assistant says in a list of messages."""
+    if isinstance(cell, str):
+        return [cell]
+    messages = [each for each in cell if isinstance(each, Mapping)] if isinstance(cell, list) else []
+    return [
+        each["content"] for each in messages if each.get("role") == "assistant" and type(each.get("content")) is str
+    ]
+
+
+def has_answer(tokenizer: Any, text: str) -> bool:
+    """Whether the text holds a turn of the assistant's, as the chat template writes one."""
+    bare, prompt, whole = _renderings(tokenizer)
+    header = prompt[len(bare) : _shared(prompt, whole)].strip() if prompt.startswith(bare) else ""
+    # Mistral's kind has no header. There the question's closing mark shows that an answer follows.
+    mark = header or bare.partition(_QUESTION[0]["content"])[2].strip()
+    return len(mark) > 3 and mark != tokenizer.eos_token and mark in text
+
+
+def why_answers_start_late(tokenizer: Any, otherwise: Reason, **options: Any) -> Reason:
+    _, prompt, whole = _renderings(tokenizer, **options)
+    if whole.startswith(prompt):
+        return otherwise
+    return template_mismatch.longer_prompt(prompt[_shared(prompt, whole) :])
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of their common start."""
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _renderings(tokenizer: Any, **options: Any) -> tuple[str, str, str]:
+    """A question alone, with the generation prompt, and with its answer. Empty if there is no such template."""
+    with signals.suppress(Exception):
+        bare, prompt, whole = (
+            str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompting, **options))
+            for chat, prompting in ((_QUESTION, False), (_QUESTION, True), (_QUESTION + _ANSWER, False))
+        )
+        return bare, prompt, whole
+    return "", "", ""

@@ -1,0 +1,212 @@
+"""One generation batch of GRPO or RLOO, read from what TRL has computed. Its rows are those of all ranks."""
+
+import functools
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from rlguard.adapters.datasets import _sources
+from rlguard.adapters.torch import _advantages
+from rlguard.adapters.trl import _hidden, _origin, _scores
+from rlguard.events import Baseline, Hidden
+from rlguard.patch.guard import LOOK
+from rlguard.rules.repairs import Edits, set_item
+
+GENERATE = "_generate_and_score_completions"
+_EPSILON = 1e-4
+"""What TRL adds to a standard deviation."""
+
+
+@functools.lru_cache(maxsize=4)
+def _groups(rows: int, size: int) -> tuple[int, ...]:
+    return tuple(row // size for row in range(rows))
+
+
+class GenerationBatch:
+    frame: FrameType | None = None
+    """That of the method which makes the advantages. It keeps its variables after it has returned."""
+    all_trls = False
+    """Only TRL's own code lies between the rewards and that method, so they are final."""
+    by_function: Any = None
+    gathered_lengths: Any = None
+    announced: dict[str, Any] | None = None
+    """The fields of the early event, if it came before the estimator. They hold the rewards before any repair."""
+    result: Any = None
+
+    def __init__(self, trainer: Any, memory: dict[str, Any]) -> None:
+        self.trainer = trainer
+        self.training: bool = trainer.model.training
+        self.ranks: int = memory["ranks"]
+        self._memory = memory
+        self._by_row: list[list[float]] = []
+        self._weights: list[float] = []
+
+    def glance(self, by_function: Any) -> object:
+        """At the rewards, as they are returned."""
+        frame: FrameType | None = sys._getframe(1)
+        all_trls = True
+        while frame is not None:
+            all_trls = all_trls and frame.f_globals.get("__name__", "").startswith(("trl.", "rlguard."))
+            if frame.f_code.co_name == GENERATE:
+                self.frame, self.all_trls = frame, all_trls
+                break
+            frame = frame.f_back
+        self.read(by_function)
+        return None if self.is_finite() else LOOK
+
+    def variable(self, name: str) -> Any:
+        return self.frame.f_locals.get(name) if self.frame else None
+
+    def is_readable(self) -> bool:
+        return bool(self._by_row) and len(self._by_row[0]) == len(self._weights)
+
+    def read(self, by_function: Any) -> None:
+        """Each read of a tensor is a sync."""
+        self.by_function, self._weights = by_function, self.trainer.reward_weights.tolist()
+        self._by_row = by_function.tolist() if getattr(by_function, "ndim", 0) == 2 else []
+
+    def is_finite(self) -> bool:
+        return math.isfinite(sum(map(sum, self._by_row)))
+
+    def fields(self) -> dict[str, Any]:
+        trainer, by_row, ranks = self.trainer, self._by_row, self.ranks
+        size, group = len(by_row), trainer.num_generations
+        if not self.training:
+            group = getattr(trainer, "num_generations_eval", group)
+        return _scores.fields(trainer, by_row, self._weights) | {
+            "step": trainer.state.global_step + self.training,
+            "groups": _groups(size, group),
+            "ranks": [row * ranks // size for row in range(size)] if ranks > 1 else None,
+            "lengths": self._lengths,
+            "ids": self._ids,
+            "prompt_ids": self._prompt_ids,
+            "tokenizer": trainer.processing_class,
+            "stop_reasons": self._stop_reasons,
+            "source_rows": self._source_rows,
+            "names": self._names,
+            "scales_each_function": self._scales_each_function,
+            "kl_in_reward": hasattr(trainer, "normalize_advantages") and bool(trainer.beta),
+        }
+
+    @property
+    def scales_over_the_batch(self) -> bool:
+        """One group's rewards then move every other group's advantages."""
+        return (
+            self._scales_each_function
+            or getattr(self.trainer, "scale_rewards", None) == "batch"
+            or getattr(self.trainer, "normalize_advantages", False)
+        )
+
+    def for_dead_rewards(self) -> dict[str, Any]:
+        trainer = self.trainer
+        fields: dict[str, Any] = {"hidden": self._hidden}
+        if len(self._weights) > 1:
+            shuffled = getattr(trainer, "shuffle_dataset", False) and _origin.rows_in(trainer.train_dataset)
+            fields.update(extra_scores={}, dataset_size=_origin.rows_in(trainer.train_dataset), shuffled=bool(shuffled))
+        return fields
+
+    def all_masked(self) -> bool:
+        if not self.trainer.mask_truncated_completions:
+            return False
+        return self._stop_reasons() is not None and self._has_trls_advantages
+
+    def baseline(self) -> Baseline:
+        return "group" if self._has_trls_advantages else "own"
+
+    def advantages(self) -> list[float | None] | None:
+        if self._has_trls_advantages:
+            return list(self.variable("all_process_advantages").tolist())
+        if (local := self._local_advantages()) is None:
+            return None
+        return self._among_all_rows(_advantages.furthest_from_zero(local.reshape(len(local), -1), 1))
+
+    def zero(self, rows: Sequence[int]) -> Edits:
+        own = [row - self._local.start for row in rows if row in self._local]
+        return [set_item(self.result, "advantages", _advantages.zeroed(self.result["advantages"], own))]
+
+    def finish_leaving_out(self, result: Any, rows: Sequence[int]) -> Edits:
+        """Up to 1.0, TRL counts unscored rows as rewards of 0: in the batch's spread, and under RLOO's KL term."""
+        if self.variable("unscorable_mask") is not None:
+            return []
+        everyones = self.variable("all_process_advantages")
+        kept = sorted(set(range(len(everyones))) - set(rows))
+        if kept and self.scales_over_the_batch:
+            if getattr(self.trainer, "scale_rewards", None) == "batch" and not self._scales_each_function:
+                rewards = self.variable("rewards")
+                everyones = everyones * (rewards.std() + _EPSILON) / (rewards[kept].std() + _EPSILON)
+            else:
+                everyones = (everyones - everyones[kept].mean()) / (everyones[kept].std() + _EPSILON)
+        local = _advantages.zeroed(everyones, rows)[self._local.start : self._local.stop]
+        return [set_item(result, "advantages", local)]
+
+    @property
+    def _scales_each_function(self) -> bool:
+        return getattr(self.trainer, "multi_objective_aggregation", "") == "normalize_then_sum"
+
+    @functools.cached_property
+    def _has_trls_advantages(self) -> bool:
+        """Whether TRL's own code made them, and a subclass around it has passed them on as they were."""
+        if self.announced and self.frame:
+            return True
+        everyones, local = self.variable("all_process_advantages"), self._local_advantages()
+        if everyones is None or local is None or not _origin.is_trls_frame(self.trainer, GENERATE, self.frame):
+            return False
+        made = everyones[self._local.start : self._local.stop]
+        return bool(made.shape == local.shape and ((made == local) | (made.isnan() & local.isnan())).all())
+
+    @functools.cached_property
+    def _local(self) -> range:
+        rank, size = self.trainer.accelerator.process_index, len(self.by_function) // self.ranks
+        return range(rank * size, (rank + 1) * size)
+
+    def _local_advantages(self) -> Any:
+        local = self.result.get("advantages") if isinstance(self.result, Mapping) else None
+        return local if getattr(local, "shape", ())[:1] == (len(self._local),) and hasattr(local, "isnan") else None
+
+    def _among_all_rows(self, local: Sequence[Any] | None) -> list[Any] | None:
+        if local is None or len(local) != len(self._local):
+            return None
+        return [None] * self._local.start + list(local) + [None] * (len(self.by_function) - self._local.stop)
+
+    def _lengths(self) -> list[int | None]:
+        gathered = self.gathered_lengths
+        if gathered is None:
+            gathered = self.variable("agg_completion_lengths")
+        if gathered is not None:
+            return list(gathered.tolist())
+        local = self._among_all_rows([len(ids) for ids in self.variable("completion_ids_list") or ()])
+        return local or [None] * len(self.by_function)
+
+    def _ids(self) -> list[Any] | None:
+        return self._among_all_rows(self.variable("completion_ids_list"))
+
+    def _prompt_ids(self) -> list[Any] | None:
+        ids, mask = self.variable("prompt_ids"), self.variable("prompt_mask")
+        return self._among_all_rows(_sources.unpadded(ids, mask)) if hasattr(mask, "bool") else None
+
+    def _stop_reasons(self) -> list[str] | None:
+        """TRL shares only how many were cut off, so they are known if all were."""
+        clipped = self.trainer._metrics["train" if self.training else "eval"].get("completions/clipped_ratio")
+        return ["length"] * len(self.by_function) if clipped and clipped[-1] == 1 else None
+
+    def _hidden(self) -> dict[str, Hidden]:
+        seen = map(self.variable, ("completion_ids_list", "completions", "prompt_ids"))
+        return _hidden.find(self.trainer, _scores.names(self.trainer, self.trainer.reward_weights), *seen)
+
+    def _source_rows(self) -> list[int | None] | None:
+        inputs = self.variable("inputs")
+        if not self.training or not isinstance(inputs, list):
+            return None
+        prompts = [row.get("prompt") if isinstance(row, Mapping) else None for row in inputs]
+        return self._among_all_rows(_scores.source_rows(self.trainer.train_dataset, prompts, self._memory))
+
+    def _names(self) -> dict[str, str]:
+        names = {"max_length": "max_completion_length", "mask_truncated": "mask_truncated_completions"}
+        names["sampling"] = "check temperature, top_k and top_p, also in the checkpoint's generation_config"
+        if getattr(self.trainer, "normalize_advantages", False):
+            names["no_scaling"] = "normalize_advantages=False"
+        elif getattr(self.trainer, "scale_rewards", "none") not in ("none", False) and not self._scales_each_function:
+            names["no_scaling"] = "scale_rewards=False"
+        return names

@@ -1,0 +1,144 @@
+"""Which of TRL's trainers a class is, and which of its methods still do what TRL's do."""
+
+import dis
+import functools
+import importlib
+import re
+from types import CodeType, FrameType
+from typing import Any
+
+from rlguard.adapters import _callers
+from rlguard.adapters.datasets import _tables
+from rlguard.core import signals
+from rlguard.patch import patching, wrappers
+
+GUARDED = {
+    "sft": "SFTTrainer",
+    "dpo": "DPOTrainer",
+    "reward-trainer": "RewardTrainer",
+    "kto": "KTOTrainer",
+    "cpo": "CPOTrainer",
+    "orpo": "ORPOTrainer",
+    "grpo": "GRPOTrainer",
+    "rloo": "RLOOTrainer",
+    "online-dpo": "OnlineDPOTrainer",
+    "sdpo": "SDPOTrainer",
+    "async-grpo": "AsyncGRPOTrainer",
+}
+"""By the tag that each puts on its model card, which a copy of its source keeps."""
+_UNTAGGED = {
+    "grpo": {"_generate_and_score_completions", "_calculate_rewards"},
+    "dpo": {"_prepare_dataset", "compute_ref_log_probs"},
+}
+LOSS = ("training_step", "compute_loss", "_compute_loss", "compute_loss_func", "_prepare_inputs", "get_batch_samples")
+LOADER = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
+# Unsloth rewrites the losses for speed, and not in meaning.
+_UNSLOTH = re.compile(r"unsloth(_zoo|_compiled_cache)?(\..*)?|Unsloth\w+Trainer")
+_OPERANDS = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, dis.opmap.get("BINARY_OP")}
+
+
+def kinds(cls: type) -> list[str]:
+    """Its own and its ancestors', nearest first."""
+    return [kind for each in cls.__mro__ if (kind := _own_kind(each))]
+
+
+def original_of(cls: type) -> str | None:
+    if cls.__module__.partition(".")[0] == "trl" or len(kinds(cls)) != 1:
+        return None
+    return GUARDED.get(_own_kind(cls))
+
+
+def is_trl(trainer: object) -> bool:
+    return _callers.derives_from(trainer, "trl") or bool(kinds(type(trainer)))
+
+
+def copys_module(trainer: object) -> str:
+    """'' unless the trainer is a copy."""
+    return copy.__module__ if (copy := _copy_behind(trainer)) else ""
+
+
+def is_helper(trainer: object, function: Any, *starts: str) -> bool:
+    """Whether it is a function of TRL's, or of the copy's, whose name starts in one of these ways."""
+    home = wrappers.home(function)
+    known = home.startswith("trl.") or (home and home == copys_module(trainer))
+    return bool(known) and function.__name__.startswith(starts)
+
+
+def users_code(trainer: object, *names: str) -> str:
+    """The first of these methods that is the user's, or ''."""
+    return next((name for name in names if not is_stock(trainer, name)), "")
+
+
+def own_callback(trainer: Any, *events: str) -> str:
+    """The first of these events that a callback of the user's acts on, or ''."""
+    classes: list[Any] = [type(each) for each in trainer.callback_handler.callbacks]
+    return next((event for event in events for cls in classes if _acts_on(cls, event)), "")
+
+
+def rows_in(dataset: object) -> int | None:
+    return len(dataset) if _tables.is_table(dataset) else None  # type: ignore[arg-type]
+
+
+def is_stock(trainer: object, name: str) -> bool:
+    method = getattr(trainer, name, None)
+    if not callable(method) or _callers.defined_in(method, "trl", "transformers"):
+        return True
+    harmless = ("trl", "transformers", *_callers.DECORATORS)
+    return all(
+        wrappers.home(layer).partition(".")[0] in harmless
+        or _UNSLOTH.fullmatch(wrappers.home(layer))
+        or (wrappers.home(layer) and _is_unchanged_copy(trainer, name, layer.__code__))
+        for layer in wrappers.of(method)
+    )
+
+
+def is_trls_frame(trainer: object, name: str, frame: FrameType | None) -> bool:
+    """Whether the frame runs TRL's own code for that method, whatever a subclass has put around it."""
+    home = frame.f_globals.get("__name__", "") if frame else ""
+    if home.partition(".")[0] == "trl" or _UNSLOTH.fullmatch(home):
+        return True
+    return frame is not None and _is_unchanged_copy(trainer, name, frame.f_code)
+
+
+@functools.lru_cache(maxsize=256)
+def _acts_on(callback: type, event: str) -> bool:
+    return hasattr(callback, event) and not _callers.defined_in(getattr(callback, event), "trl", "transformers")
+
+
+def _own_kind(cls: type) -> str:
+    tags = vars(cls).get("_tag_names")
+    if isinstance(tags, (list, tuple)) and len(tags) > 1 and tags[0] == "trl":
+        return str(tags[1])
+    return next((kind for kind, methods in _UNTAGGED.items() if methods <= vars(cls).keys()), "")
+
+
+def _copy_behind(trainer: object) -> type | None:
+    return next((cls for cls in type(trainer).__mro__ if original_of(cls)), None)
+
+
+def _is_unchanged_copy(trainer: object, name: str, code: CodeType) -> bool:
+    copy = _copy_behind(trainer)
+    original = wrappers.of(getattr(_trls_class(original_of(copy)), name, None)) if copy else []
+    return bool(original) and _outline(code) == _outline(original[-1].__code__)
+
+
+@functools.cache
+def _trls_class(name: str) -> type | None:
+    """The copy may have taken its place in every module, but it is still a subclass of Trainer."""
+    from transformers import Trainer
+
+    with signals.suppress(Exception):
+        importlib.import_module(f"trl.trainer.{name.removesuffix('Trainer').lower()}_trainer")
+    known = patching.subclasses_of(Trainer)
+    return next((cls for cls in known if cls.__name__ == name and cls.__module__.startswith("trl.")), None)
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(code: CodeType) -> tuple[object, ...]:
+    """What the code does, without its layout, comments and docstring, or the name of its class."""
+    operands = [step.argval for step in dis.get_instructions(code) if step.opcode in _OPERANDS]
+    return tuple(
+        _outline(each) if isinstance(each, CodeType) else each
+        for each in operands
+        if not (isinstance(each, str) and "Trainer" in each)
+    )

@@ -1,0 +1,61 @@
+"""Turns TRL's rewards, by row and function, into the fields of a Rollouts event."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from rlguard.adapters.datasets import _tables
+
+
+def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> dict[str, Any]:
+    """`scorer` is the trainer, or AsyncGRPO's rollout loop."""
+    rewards, unscored = [sum(map(operator.mul, row, weights)) for row in by_row], [False] * len(by_row)
+    if math.isnan(sum(rewards)):
+        unscored = [all(map(math.isnan, row)) for row in by_row]
+        rewards = [
+            math.nan if skipped else _nansum(row, weights) for row, skipped in zip(by_row, unscored, strict=True)
+        ]
+    if limits := getattr(scorer, "reward_clip_range", None):
+        rewards = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in rewards]
+    return {
+        "rewards": tuple(rewards),
+        "unscored": unscored,
+        "rewards_by_function": lambda: dict(zip(names(scorer, weights), zip(*by_row, strict=True), strict=False)),
+        "reward_weights": lambda: dict(zip(names(scorer, weights), weights, strict=True)),
+    }
+
+
+def unscored(by_function: Any, rows: Sequence[int]) -> Any:
+    """With None for every function, TRL gives a whole group no advantage."""
+    copy = by_function.clone()
+    copy[list(rows)] = math.nan
+    return copy
+
+
+def name(scorer: Any, column: int) -> str:
+    names = getattr(scorer, "reward_func_names", ())
+    return str(names[column]) if column < len(names) else f"number {column}"
+
+
+def source_rows(table: Any, prompts: Sequence[Any], memory: dict[str, Any]) -> list[int | None]:
+    """The sampler does not say which rows it drew, so they are looked up. A prompt that two rows share has none."""
+    import numpy as np
+
+    if not _tables.is_table(table) or "prompt" not in table.column_names:
+        return [None] * len(prompts)
+    if memory.get("hashed") is not table:  # the evidence may ask in every step
+        hashes = np.fromiter((hash(repr(prompt)) for prompt in _tables.cells(table, "prompt")), dtype=np.int64)
+        memory.update(hashed=table, hashes=hashes)
+    found = {key: np.flatnonzero(memory["hashes"] == hash(key)) for key in set(map(repr, prompts))}
+    return [int(rows[0]) if len(rows := found[repr(prompt)]) == 1 else None for prompt in prompts]
+
+
+def _nansum(row: Sequence[float], weights: Sequence[float]) -> float:
+    """As in TRL, a weight of 0 makes an infinity count for nothing."""
+    return sum(part for part in map(operator.mul, row, weights) if not math.isnan(part))
+
+
+def names(scorer: Any, weights: Sequence[float]) -> list[str]:
+    given = [name(scorer, column) for column in range(len(weights))]
+    return [each if given.count(each) == 1 else f"{each} (number {column})" for column, each in enumerate(given)]

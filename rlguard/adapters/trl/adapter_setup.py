@@ -1,0 +1,99 @@
+"""The Setup of every trainer of TRL's."""
+
+from collections.abc import Sized
+from typing import Any
+
+from rlguard.adapters.torch import _models
+from rlguard.adapters.transformers import _heads
+from rlguard.adapters.trl import _origin
+from rlguard.adapters.trl._targets import in_transformers, stable
+from rlguard.events import Head, Setup
+from rlguard.patch.call import Call
+from rlguard.patch.guard import NOT_OURS, RUN, Emit, HookBody, guard, instance
+
+_NAMES = {
+    "no_reference": "give no ref_model: TRL then switches the adapter off for the reference",
+    "train_head": 'set task_type="SEQ_CLS" in the LoraConfig',
+}
+
+
+def _trainer(call: Call) -> Any:
+    owners = (frame.f_locals.get("self") for frame in call.callers())
+    return next(
+        (each for each in owners if getattr(each, "__dict__", {}).get("callback_handler") is call.instance), None
+    )
+
+
+@guard(
+    in_transformers("trainer_callback:CallbackHandler.on_train_begin"),
+    emits=[Setup],
+    supplies=["trainable", "shared_with_reference", "reward_heads"],
+    run_of=_trainer,
+)
+def training_begins(call: Call) -> HookBody:
+    trainer = _trainer(call)
+    if not _origin.is_trl(trainer):
+        yield NOT_OURS
+    yield RUN  # a callback may unfreeze something
+    args, ranks = trainer.args, trainer.accelerator.num_processes
+    # Log-probs that are worked out beforehand need no copy of the model.
+    unused = any(getattr(args, name, False) for name in ("precompute_ref_log_probs", "reference_free"))
+    yield Emit(
+        Setup(
+            **_models.fields(trainer.model, trainer.optimizer, None if unused else getattr(trainer, "ref_model", None)),
+            reward_models=_reward_models(trainer),
+            reward_heads=lambda: _reward_heads(call, trainer),
+            tokenizer=trainer.processing_class,
+            dataset_size=lambda: _origin.rows_in(trainer.train_dataset),
+            rows=lambda: call.row_count(trainer, _rows_given(call, trainer)),
+            steps=trainer.state.max_steps or None,
+            samples_per_row=getattr(trainer, "num_generations", 1),
+            batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks,
+            micro_batch_size=args.per_device_train_batch_size,
+            data_parallel_size=ranks,
+            names=_NAMES,
+            users_code=lambda: (
+                _origin.own_callback(trainer, "on_epoch_begin", "on_step_begin", "on_step_end")
+                or _origin.users_code(trainer, "training_step")
+            ),
+        )
+    )
+
+
+@training_begins.also(*_heads.loaders("trl"), reads=["model"])
+def model_is_loaded(call: Call) -> HookBody:
+    yield RUN
+    _heads.note_loading(call)
+
+
+@training_begins.also(stable("SFT", "__init__"), reads=["train_dataset"], run_of=instance)
+def before_packing(call: Call) -> HookBody:
+    call.memory(call.instance)["rows given"] = _origin.rows_in(call["train_dataset"])
+    yield None
+
+
+def _rows_given(call: Call, trainer: Any) -> int | None:
+    if getattr(trainer.args, "packing", False):
+        return call.memory(trainer).get("rows given")
+    return len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
+
+
+def _reward_models(trainer: Any) -> list[Any]:
+    from torch.nn import Module
+
+    scorers = [*getattr(trainer, "reward_funcs", ()), getattr(trainer, "reward_model", None)]
+    return [each for each in scorers if isinstance(each, Module)]
+
+
+def _reward_heads(call: Call, trainer: Any) -> list[Head]:
+    """With a loss or a scoring method of the user's, several outputs may have a meaning."""
+    scorers = _reward_models(trainer) if _origin.is_stock(trainer, "_calculate_rewards") else []
+    heads = [_heads.describe(call, each, in_training=False) for each in scorers if _is_used_as_it_is(each)]
+    if "reward-trainer" in _origin.kinds(type(trainer)) and not _origin.users_code(trainer, *_origin.LOSS):
+        heads.append(_heads.describe(call, trainer.model, in_training=True))
+    return [head for head in heads if head]
+
+
+def _is_used_as_it_is(model: Any) -> bool:
+    """A module of the user's around a classifier may pick its outputs."""
+    return type(model).__module__.startswith(("transformers", "peft", "deepspeed", "torch"))

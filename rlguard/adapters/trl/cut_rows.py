@@ -1,0 +1,102 @@
+"""SFT rows that TRL cuts and keeps. Their lengths are read from the table that it had before."""
+
+import dataclasses
+from typing import Any
+
+from rlguard.adapters.datasets import _tables
+from rlguard.adapters.transformers import _embeddings, _templates, _vocabulary
+from rlguard.adapters.trl import _collation, _origin, _splits
+from rlguard.adapters.trl._collation import Collation
+from rlguard.adapters.trl._splits import TRAIN, Split
+from rlguard.adapters.trl._targets import MAP, constructors
+from rlguard.core import policy, settings
+from rlguard.patch.call import Call
+from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.rules.tokens import cut_text, stop_token
+
+
+@guard(
+    *constructors("SFT"),
+    rules=[cut_text.RULE, stop_token.RULE],
+    reads=["train_dataset"],
+    run_of=instance,
+    users_code=_splits.own_loader,
+)
+def cut_rows(call: Call) -> HookBody:
+    wholes = call.notes["whole"] = []
+    yield RUN
+    trainer, args = call.instance, call.instance.args
+    for split in _splits.of(trainer, ()):
+        if not _tables.is_table(split.dataset):
+            continue
+        packed = _collation.is_packed(args, split)
+        # In some releases the collator cuts.
+        by_collator = not packed and _collation.is_stock(trainer) and getattr(trainer.data_collator, "max_length", None)
+        table = split.dataset if by_collator else wholes.pop(0) if wholes else None
+        in_pieces = packed and _collation.cuts_into_chunks(args)
+        if table is not None and args.max_length and not in_pieces and "input_ids" in table.column_names:
+            keep_end = not packed and getattr(args, "truncation_mode", "") == "keep_end"
+            yield from _survey(call, dataclasses.replace(split, dataset=table), packed, keep_end)
+
+
+@cut_rows.also(MAP, reads=["function"], inner=True)
+def before_cutting(call: Call) -> HookBody:
+    if call.outer and _origin.is_helper(call.outer.instance, call["function"], "truncate", "_pack_"):
+        call.outer.notes["whole"].append(call.instance)
+    yield None
+
+
+def _survey(call: Call, split: Split, packed: bool, keep_end: bool) -> HookBody:
+    trainer, table, limit = call.instance, split.dataset, call.instance.args.max_length
+    lengths = _tables.lengths(table, "input_ids")
+    if not len(long := (lengths > limit).nonzero()[0]):
+        return
+    window = slice(-limit, None) if keep_end else slice(limit)
+    collation = dataclasses.replace(Collation.of(trainer.data_collator, trainer.args), window=window)
+    has_answers = _has_answers(trainer, table, int(long[0]), collation)
+    if not (has_answers or policy.is_collecting() or settings.REHEARSAL_FOLDER):
+        return
+    columns = collation.columns_of(table)
+    seen = zip(long.tolist(), _tables.arrays(table.select(long), columns), strict=True)
+    # What is cut off may be only the padding of a row that its owner has tokenised.
+    harmed = {
+        number: collation.has_no_loss(row) for number, row in seen if keep_end or collation.mask(row)[limit:].any()
+    }
+    if not (rows := [number for number, has_no_loss in harmed.items() if not has_no_loss]):
+        return
+    effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
+    fix = cut_text.length_to_fit("max_length", lengths[list(harmed)].tolist(), len(table))
+    # Only before packing has TRL shuffled the table that it cuts.
+    shuffled = packed and getattr(trainer.args, "shuffle_dataset", False)
+    numbers = sorted(_tables.positions(table)[rows].tolist()) if shuffled else rows
+    fault = cut_text.in_dataset(
+        "row", numbers, len(table), cut_text.Limit(limit, f"max_length={limit}", effect, fix), complete=True
+    )
+    assert fault
+    fault.where, fault.routine = split.where, not has_answers
+    all_cut = has_answers and split.label == TRAIN and len(long) == len(table) and not keep_end
+    yield split.shown(fault, trainer)
+    if all_cut and not _teaches_a_stop(trainer, table, collation):
+        yield stop_token.all_cut(len(table), f"each is cut at max_length={limit}", fix, split.where)
+
+
+def _has_answers(trainer: Any, table: Any, number: int, collation: Collation) -> bool:
+    if {"messages", "completion", "completion_mask", "assistant_masks"} & set(table.column_names):
+        return True
+    row = next(_tables.arrays(table.select([number]), collation.columns_of(table)))
+    tokenizer, mask = _vocabulary.tokenizer_in(trainer.processing_class), collation.mask(row)
+    if mask.argmax() > 1:
+        return True
+    return tokenizer is not None and _templates.has_answer(tokenizer, _vocabulary.decode(tokenizer, row["input_ids"]))
+
+
+def _teaches_a_stop(trainer: Any, table: Any, collation: Collation) -> bool:
+    """An earlier turn may have one. With a collator of the user's, it is not known."""
+    import numpy as np
+
+    config = getattr(_embeddings.innermost(trainer.model), "generation_config", None)
+    stops = _vocabulary.stop_ids(_vocabulary.tokenizer_in(trainer.processing_class), config)
+    rows, window = _tables.arrays(table, collation.columns_of(table)), collation.window
+    return not _collation.is_stock(trainer) or any(
+        (np.isin(row["input_ids"], stops) & collation.mask(row))[window][1:].any() for row in rows
+    )

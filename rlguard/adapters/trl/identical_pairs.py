@@ -1,0 +1,143 @@
+"""Preference pairs, compared by the ids that the trainer has already made."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlguard.adapters.datasets import _dropped_pairs, _tables
+from rlguard.adapters.trl import _origin, _splits
+from rlguard.adapters.trl._pairs import LAYOUTS, Truncation, columns_in, dpo_truncation
+from rlguard.adapters.trl._splits import TRAIN, Split
+from rlguard.adapters.trl._targets import COLLATOR, in_transformers, moved, stable
+from rlguard.adapters.trl._training_pairs import TrainingPairs
+from rlguard.patch.call import Call
+from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
+from rlguard.rules.data import empty_dataset, identical_pair
+
+# With these losses an identical pair has no gradient. Any other may still learn from it.
+_MARGIN_LOSSES = {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "apo_zero", "udpo"}
+_DPO_LOSS = ("get_batch_loss_metrics", "dpo_loss", "concatenated_forward", "concatenated_inputs")
+_SAME_TEXT = ("chosen", "rejected")
+
+
+@guard(
+    stable("DPO", "__init__"),
+    stable("Reward", "__init__"),
+    *moved("cpo", "CPO", "__init__"),
+    *moved("orpo", "ORPO", "__init__"),
+    rules=[identical_pair.RULE, empty_dataset.RULE],
+    subclasses=True,
+    run_of=instance,
+)
+def identical_pairs(call: Call) -> HookBody:
+    trainer = call.instance
+    if not call.wants(identical_pair.RULE):
+        return
+    with _splits.watching_filters(trainer) as filters:
+        yield RUN
+    if not hasattr(trainer, "data_collator"):  # a subclass that puts off TRL's constructor
+        return
+    truncation = dpo_truncation(trainer) if call.target.class_name == "DPOTrainer" else Truncation()
+    splits = _splits.of(trainer, filters)
+    streamed = any(_tables.is_stream(split.dataset) for split in splits)
+    call.memory(trainer.data_collator)["truncation"] = truncation if streamed else None
+    for split in splits:
+        if _tables.is_table(split.dataset):
+            yield from _check_table(call, split, truncation)
+
+
+@identical_pairs.also(
+    COLLATOR, rules=[identical_pair.RULE], reads=["features"], needs_memory="truncation", run_of=instance
+)
+def streamed_pairs(call: Call) -> HookBody:
+    """They are only reported: a filter would change the stream's saved state."""
+    truncation = call.memory(call.instance)["truncation"]
+    for row in call["features"]:
+        if isinstance(row, Mapping) and (reason := truncation.reason(row)):
+            yield identical_pair.in_batch(reason)
+
+
+@identical_pairs.also(
+    in_transformers("trainer:Trainer.train"),
+    rules=[identical_pair.RULE],
+    reads=["resume_from_checkpoint"],
+    run_of=instance,
+)
+def training(call: Call) -> HookBody:
+    """Only now is it known whether the run resumes, and what the user has changed since the trainer was built."""
+    pairs: TrainingPairs | None = call.memory(call.instance).get("pairs")
+    if pairs is None:
+        yield NOT_OURS
+    elif state_file := _resumed_state(call):
+        yield from pairs.as_at_the_checkpoint(call, state_file)
+    elif not call.must_repair(identical_pair.RULE):
+        yield pairs.if_needed_after_all(call.instance, lambda: _users_code(call, pairs.held))
+    yield RUN
+
+
+@identical_pairs.also(in_transformers("trainer_callback:TrainerState.save_to_json"), reads=["json_path"], inner=True)
+def checkpoint(call: Call) -> HookBody:
+    yield RUN
+    trainer, state_file = call.outer and call.outer.instance, Path(call["json_path"]).absolute()
+    pairs = call.memory(trainer).get("pairs")
+    if pairs and pairs.dropped and state_file.parent.name.startswith("checkpoint-"):
+        _dropped_pairs.leave_marker(state_file, len(pairs.whole), pairs.dropped)
+
+
+def _resumed_state(call: Call) -> Path | None:
+    """None also if there is no such checkpoint, which the trainer is about to report."""
+    from transformers.trainer import TRAINER_STATE_NAME, get_last_checkpoint
+
+    folder, output = call["resume_from_checkpoint"], call.instance.args.output_dir
+    if folder is True:
+        folder = os.path.isdir(output) and get_last_checkpoint(output)
+    state_file = Path(folder, TRAINER_STATE_NAME).absolute() if folder else None
+    return state_file if state_file and state_file.is_file() else None
+
+
+def _check_table(call: Call, split: Split, truncation: Truncation) -> HookBody:
+    trainer, table, size = call.instance, split.dataset, len(split.dataset)
+    if not (columns := columns_in(table.column_names)):
+        return
+    found = {row: why for row, ids in enumerate(_tables.arrays(table, columns)) if (why := truncation.reason(ids))}
+    rows = list(found)
+    droppable = bool(rows) and split.label == TRAIN and _teaches_nothing(trainer, call.target.class_name)
+    pairs = TrainingPairs(table, rows if droppable else [], trainer.args.max_steps)
+    if split.label == TRAIN:
+        call.memory(trainer)["pairs"] = pairs
+    if not found:
+        return
+    if columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
+        # CPO and ORPO cut while they build the dataset, but keep the texts.
+        texts = zip(rows, *(_tables.cells(table.select(rows), side) for side in _SAME_TEXT), strict=True)
+        cut = identical_pair.cut("max_length", trainer.max_length)
+        found |= {row: cut for row, chosen, rejected in texts if chosen != rejected}
+    fault = identical_pair.check(
+        dict(zip(split.source_rows(rows), found.values(), strict=True)),
+        size,
+        drop=(lambda: pairs.without(trainer, rows)) if droppable else None,
+        where=split.where,
+        users_code=_users_code(call, table) if droppable else "",
+        held_back=pairs.what_has_counted_them(trainer) if droppable else "",
+    )
+    if (yield split.shown(fault, trainer)):
+        yield empty_dataset.after_dropping(fault, fatal=True)
+
+
+def _users_code(call: Call, table: Any) -> str:
+    trainer = call.instance
+    return (
+        _origin.users_code(trainer, *_origin.LOSS, *_DPO_LOSS, *_origin.LOADER)
+        or _splits.own_collator(trainer)
+        or _splits.own_transform(table)
+    )
+
+
+def _teaches_nothing(trainer: Any, name: str) -> bool:
+    args = trainer.args
+    if name == "RewardTrainer":
+        return not getattr(args, "center_rewards_coefficient", None)
+    losses = args.loss_type if name == "DPOTrainer" else ["sft"]
+    losses = [losses] if isinstance(losses, str) else losses
+    return set(losses) <= _MARGIN_LOSSES and not getattr(args, "rpo_alpha", None)

@@ -1,0 +1,190 @@
+"""Rows that TRL cannot read: null, of the wrong type, or in ShareGPT's form."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rlguard.adapters.datasets import _tables
+from rlguard.adapters.trl import _origin, _splits
+from rlguard.adapters.trl._generation_batch import GENERATE
+from rlguard.adapters.trl._splits import TRAIN, Split
+from rlguard.adapters.trl._targets import constructors, in_transformers
+from rlguard.patch.call import Call
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, HookBody, guard, instance
+from rlguard.rules.base import Fault, quoted
+from rlguard.rules.data import malformed_row
+
+_ONLINE = ("GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer")
+_TOKENISED = {"input_ids", "chosen_ids", "chosen_input_ids", "input_ids_chosen"}
+_ANSWERS = ("prompt", "completion", "chosen", "rejected", "messages", "text")
+_RENDERED = (malformed_row.GPT_ROLE, malformed_row.FROM_AND_VALUE, malformed_row.NO_CONTENT)
+
+Problem = Callable[[Any], str | None]
+
+
+@guard(*constructors(), rules=[malformed_row.RULE], reads=["args", "train_dataset", "eval_dataset"], run_of=instance)
+def rows(call: Call) -> HookBody:
+    yield ATTEMPT
+    trainer, online = call.instance, call.target.class_name in _ONLINE
+    crashed = call.error is not None
+    if (crashed and not _crashed_on_data(call)) or _origin.users_code(trainer, "_prepare_dataset", "tokenize_row"):
+        return
+    if online and (crashed or _makes_own_prompts(call)):
+        return
+    for split in _splits.labelled(call["train_dataset"], call["eval_dataset"]):
+        if _splits.is_plain_table(split.dataset) and len(split.dataset):
+            fault = _after_crash(call, split.dataset) if crashed else _without_crash(call, split, online)
+            if fault:
+                fault.where = split.label
+                yield fault
+    if crashed and _tables.is_stream(call["train_dataset"]):
+        yield _streamed_row(call)
+
+
+@guard(in_transformers("trainer:Trainer.train"), rules=[malformed_row.RULE], run_of=instance)
+def streams(call: Call) -> HookBody:
+    if not _origin.is_trl(call.instance):
+        yield NOT_OURS
+    yield ATTEMPT
+    if call.error is not None and _tables.is_stream(call.instance.train_dataset):
+        yield _streamed_row(call)
+
+
+def _crashed_on_data(call: Call) -> bool:
+    homes = [frame.f_globals.get("__name__", "") for frame in call.crashed_frames()]
+    reading = any(home.startswith(("datasets.", "trl.data_utils")) for home in homes)
+    return reading or (isinstance(call.error, (KeyError, TypeError)) and call.crashed_in_own_code())
+
+
+def _makes_own_prompts(call: Call) -> bool:
+    trainer = call.instance
+    own_loop = any(getattr(trainer, name, None) for name in ("rollout_func", "environment_factories", "environments"))
+    return own_loop or bool(_origin.users_code(trainer, GENERATE, "_generate", *_origin.LOSS, *_origin.LOADER))
+
+
+def _columns(call: Call, present: list[str]) -> list[str]:
+    """Those that the trainer reads, whether or not they are there."""
+    name, args = call.target.class_name, call["args"]
+    prompt = ["prompt"] * ("prompt" in present)
+    if name in _ONLINE:
+        return ["prompt"]
+    if _TOKENISED.intersection(present):
+        return []
+    if name != "SFTTrainer":
+        return (
+            [*prompt, "completion", "label"]
+            if name == "KTOTrainer" and "chosen" not in present
+            else [*prompt, "chosen", "rejected"]
+        )
+    if call["formatting_func"] or (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
+        return []
+    chats: list[str] = [column for column in ("messages", "conversations") if column in present]
+    return ["prompt", "completion"] if prompt else chats[:1] or [getattr(args, "dataset_text_field", "text")]
+
+
+def _after_crash(call: Call, table: Any) -> Fault | None:
+    columns, size = _columns(call, table.column_names), len(table)
+    for column in columns:
+        if column not in table.column_names:
+            return _missing(call, table, column) if isinstance(call.error, KeyError) else None
+        if fault := malformed_row.check_column(column, map(_problem_in(column), _tables.cells(table, column)), size):
+            return fault
+    firsts = {column: next(_tables.cells(table, column)) for column in columns if column != "label"}
+    texts = [column for column, cell in firsts.items() if isinstance(cell, str)]
+    if texts and (chats := [column for column in firsts if column not in texts]):
+        problem = f"is text, while {quoted(chats[:1])} holds messages"
+        return malformed_row.found(texts[0], range(size), problem, size, "make both text, or both lists of messages")
+    if columns == ["messages"] and texts:
+        return malformed_row.found("messages", range(size), malformed_row.NOT_MESSAGES, size)
+    return None
+
+
+def _missing(call: Call, table: Any, column: str) -> Fault:
+    fault = malformed_row.missing_column(column, table.column_names, "dataset_text_field")
+    if column != getattr(call["args"], "dataset_text_field", None):
+        fault.fix = f"rename one of them to {quoted([column])}"
+    return fault
+
+
+def _without_crash(call: Call, split: Split, online: bool) -> Fault | None:
+    """An online trainer reads a row only when it comes to it. The others have rendered every row somehow."""
+    trainer, table = call.instance, split.dataset
+    template = str(getattr(trainer.processing_class, "chat_template", None) or "")
+    for column in [column for column in _columns(call, table.column_names) if column in table.column_names]:
+        problem = _problem_in(column, template)
+        if not (problem(next(_tables.cells(table, column))) or _has_nulls(table.data.column(column))):
+            continue
+        # An offline trainer that has got past a null does not read that column.
+        problems = [
+            each if online or each in _RENDERED else None for each in map(problem, _tables.cells(table, column))
+        ]
+        if fault := malformed_row.check_column(column, problems, len(table)):
+            crashes = online and malformed_row.NULL in problems and trainer.args.max_steps < 0
+            fatal = split.label == TRAIN and (crashes or _origin.rows_in(trainer.train_dataset) == 0)
+            fault.default = "raise" if fatal else "warn"
+            return fault
+    return None
+
+
+def _has_nulls(column: Any) -> bool:
+    """Arrow knows that without reading a row."""
+    import pyarrow as pa
+
+    for chunk in column.chunks:
+        messages = chunk.flatten() if pa.types.is_list(chunk.type) or pa.types.is_large_list(chunk.type) else None
+        fields = messages.type if messages is not None and pa.types.is_struct(messages.type) else ()
+        keys = [field.name for field in fields if field.name in ("role", "content")]
+        if chunk.null_count or any(messages.field(key).null_count for key in keys):  # type: ignore[union-attr]
+            return True
+    return False
+
+
+def _problem_in(column: str, template: str | None = None) -> Problem:
+    """With a chat template, also what it renders without an error."""
+    return functools.partial(_problem, column=column, template=template)
+
+
+def _problem(cell: Any, column: str, template: str | None) -> str | None:
+    if cell is None:
+        return malformed_row.NULL
+    if column == "label":
+        return None if isinstance(cell, (bool, int, float)) else f"has the type {type(cell).__name__}, not bool"
+    if malformed_row.is_sharegpt_message(cell):
+        return malformed_row.SHAREGPT_PAIR
+    if not isinstance(cell, list):
+        return (
+            None if isinstance(cell, str) else f"has the type {type(cell).__name__}, and is neither text nor messages"
+        )
+    if column == "conversations":  # SFT renames these keys, and leaves the roles
+        cell = [_renamed(each) if isinstance(each, Mapping) else each for each in cell]
+    problem = malformed_row.chat_problem(cell)
+    if template is None:
+        return problem
+    if problem == malformed_row.FROM_AND_VALUE and "from" in template:
+        return None
+    roles = () if problem else {message["role"] for message in cell}
+    unknown = "gpt" in roles and "'gpt'" not in template and '"gpt"' not in template
+    has_other_text = problem == malformed_row.NO_CONTENT and all(_has_text(message) for message in cell)
+    return malformed_row.GPT_ROLE if unknown else None if has_other_text else problem
+
+
+def _renamed(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
+
+
+def _has_text(message: Mapping[str, Any]) -> bool:
+    """A template may read other keys, such as 'thinking'."""
+    return any(value is not None for key, value in message.items() if key != "role")
+
+
+def _streamed_row(call: Call) -> Fault | None:
+    """It is still in the frame of TRL's function that failed on it."""
+    frames = [frame for frame in call.crashed_frames() if frame.f_globals.get("__name__", "").startswith("trl.")]
+    if frames and frames[-1].f_code.co_name == "_func":  # it calls the user's formatting_func
+        return None
+    row = next((each for frame in reversed(frames) if isinstance(each := frame.f_locals.get("example"), Mapping)), {})
+    read = [column for column in _ANSWERS if column in row]
+    for column in read[:-1] if len(read) > 1 and read[-1] == "text" else read:
+        if problem := _problem(row[column], column, None):
+            return malformed_row.found(column, (), problem, None)
+    return None

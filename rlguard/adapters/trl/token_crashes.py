@@ -1,0 +1,93 @@
+"""Crashes that come from a token which the model or the tokenizer lacks."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from rlguard.adapters.transformers import _embeddings, _vocabulary
+from rlguard.adapters.transformers._embeddings import LateIds
+from rlguard.adapters.trl import _origin
+from rlguard.adapters.trl._names import RESIZE
+from rlguard.adapters.trl._targets import constructors, in_transformers
+from rlguard.patch.call import Call
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, HookBody, guard, instance
+from rlguard.rules.tokens import stop_token, unknown_token
+
+_RULES = [unknown_token.RULE, stop_token.RULE]
+
+
+@guard(
+    in_transformers("trainer:Trainer.train"), in_transformers("trainer:Trainer.evaluate"), rules=_RULES, run_of=instance
+)
+def running(call: Call) -> HookBody:
+    if not _origin.is_trl(call.instance):
+        yield NOT_OURS
+    yield ATTEMPT
+    yield from _explain(call, call.instance.processing_class)
+
+
+@running.also(*constructors(), rules=_RULES, reads=["processing_class"], run_of=instance)
+def building(call: Call) -> HookBody:
+    """The reference's log-probs may be worked out here."""
+    yield ATTEMPT
+    yield from _explain(call, call.crash_locals().get("processing_class"))
+
+
+@running.also(_embeddings.loader("trl"), inner=True, fast_path=lambda _, outer: outer.notes["late"].see)
+def batch_is_loaded(call: Call) -> HookBody:
+    yield RUN
+    if call.outer:
+        _late_ids(call.outer).see(call.result)
+
+
+def _late_ids(call: Call) -> LateIds:
+    if "late" not in call.notes:
+        # accelerate loads one batch ahead.
+        accumulation = getattr(vars(call.instance).get("args"), "gradient_accumulation_steps", 1)
+        call.notes["late"] = LateIds(accumulation + 1)
+    late: LateIds = call.notes["late"]
+    return late
+
+
+def _explain(call: Call, processor: Any) -> HookBody:
+    tokenizer = _vocabulary.tokenizer_in(processor)
+    if call.error is None or tokenizer is None:
+        return
+    if _embeddings.is_index_error(call.error):
+        late = _late_ids(call)
+        late.see([ids for prompts in _prompts(call, tokenizer) for ids in prompts])
+        yield late.explain(call, vars(call.instance).get("model"), tokenizer, RESIZE)
+    elif tokenizer.eos_token_id is None and _is_about_eos(call):
+        yield stop_token.no_eos()
+
+
+def _prompts(call: Call, tokenizer: Any) -> Iterator[list[Any]]:
+    """A trainer that generates has them as lists or as text, on their way to the GPU."""
+    import torch
+
+    for frame in call.crashed_frames():
+        local = frame.f_locals if frame.f_code.co_name.startswith("_generate") else {}
+        for name in ("prompt_ids", "prompts_text", "prompts"):
+            rows = [_ids_of(each, tokenizer) for each in local[name]] if isinstance(local.get(name), list) else []
+            padding = [[tokenizer.pad_token_id]] * (len(set(map(len, rows))) > 1)
+            yield [torch.tensor(row) for row in (*rows, *padding)]
+
+
+def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
+    if isinstance(prompt, list) and all(isinstance(each, int) for each in prompt):
+        return prompt
+    texts = [each.get("content") for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else [prompt]
+    return [each for text in texts if isinstance(text, str) for each in _vocabulary.encode(tokenizer, text)]
+
+
+def _is_about_eos(call: Call) -> bool:
+    """TRL's line that failed names it, or the None that stood in for it was made into a tensor."""
+    error, last = call.error, call.crashed_frames()[-1].f_code
+    if "NoneType" in str(error) and (last.co_filename.endswith("dpo_trainer.py") or last.co_name == "_tensor_or_none"):
+        return True
+    # An error from a worker of `datasets` has that worker's traceback as its cause.
+    lines = str(error.__cause__) if error and error.__cause__ else "".join(traceback.format_exception(error))
+    return bool(
+        re.match(r'[^"]*/trl/(trainer|experimental)/.*eos', lines.rpartition('File "')[2].replace("\\", "/"), re.S)
+    )

@@ -1,0 +1,66 @@
+"""The Rollouts of every verl trainer, at `compute_advantage`."""
+
+from numbers import Real
+
+from rlguard.adapters.verl import _trainer
+from rlguard.adapters.verl._names import REWARD_FUNCTION
+from rlguard.adapters.verl._scored_batch import ScoredBatch
+from rlguard.events import EarlyRollouts, Rollouts
+from rlguard.patch.call import Call
+from rlguard.patch.guard import RUN, Emit, HookBody, Unwatched, guard
+from rlguard.patch.targets import Target
+from rlguard.rules.repairs import Remedy
+
+
+@guard(
+    "verl.trainer.ppo.ray_trainer:compute_advantage",
+    emits=[Rollouts, EarlyRollouts],
+    supplies=["extra_scores"],
+    reads=["data", "adv_estimator"],
+    run_of=_trainer.of,
+)
+def advantages(call: Call) -> HookBody:
+    tensors = call["data"].batch
+    if tensors is None or "token_level_rewards" not in tensors:
+        return
+    call.memory(_trainer.of(call))["saw a batch"] = True
+    batch = ScoredBatch(call)
+    fields, teacher = batch.fields(), batch.has_teacher
+    remedies = {Remedy.LEAVE_OUT: batch.leave_out, Remedy.ZERO: batch.zero}
+    if batch.baseline != "own":
+        yield Emit(EarlyRollouts(**fields, other_signal=teacher), remedies)
+    yield RUN
+    if batch.baseline == "own":  # it may give a NaN a meaning, so its result is awaited
+        yield Emit(EarlyRollouts(**fields, other_signal=teacher, advantages=batch.advantages), remedies)
+    # A KL term in the reward may be a way to learn from the reference model.
+    other_signal = teacher or fields["kl_in_reward"]
+    yield Emit(Rollouts(**fields, **batch.outcome(), other_signal=other_signal), remedies)
+
+
+@advantages.also(Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_advantage", "0.9"), reads=["batch"])
+def queued_batch(call: Call) -> HookBody:
+    """As the outer call, it gives the keys under which V1 keeps the rest of each row."""
+    yield RUN
+
+
+@advantages.also("verl.utils.tracking:Tracking.log", reads=["data"], run_of=_trainer.of)
+def step_is_logged(call: Call) -> HookBody:
+    """Forks and recipes often bring their own compute_advantage, but still log through verl."""
+    trainer = _trainer.of(call) if "critic/advantages/mean" in call["data"] else None
+    if trainer is not None and not call.memory(trainer).get("saw a batch"):
+        yield Unwatched(type(trainer), "it makes advantages without verl's compute_advantage, so no reward is checked")
+
+
+@guard(
+    "verl.trainer.ppo.metric_utils:process_validation_metrics",
+    emits=[EarlyRollouts],
+    reads=["infos_dict"],
+    run_of=_trainer.of,
+)
+def validation(call: Call) -> HookBody:
+    rewards = call["infos_dict"].get("reward")
+    if rewards is not None and all(isinstance(reward, Real) for reward in rewards):
+        step, names = getattr(_trainer.of(call), "global_steps", None), {"reward_code": REWARD_FUNCTION}
+        yield Emit(
+            EarlyRollouts(training=False, step=step, rewards=list(rewards), groups=range(len(rewards)), names=names)
+        )

@@ -1,0 +1,62 @@
+"""The Setup of verl's RL trainers: the batch arithmetic of a config that verl's own validation has accepted."""
+
+from collections.abc import Sized
+from typing import Any
+
+from rlguard.adapters import _callers
+from rlguard.adapters.verl import _layout, _trainer
+from rlguard.adapters.verl._layout import Layout
+from rlguard.events import Setup, TrainingSet
+from rlguard.patch.call import Call
+from rlguard.patch.guard import RUN, Emit, HookBody, guard, instance
+from rlguard.patch.targets import Target
+from rlguard.rules.data import batch_stride
+
+_REPORTS: dict[str, Any] = {"rules": [batch_stride.RULE], "emits": [Setup], "supplies": ["divisions"]}
+
+
+@guard(
+    Target("verl.utils.config:validate_config", "0.6"),
+    reads=["config", "use_reference_policy", "use_critic"],
+    run_of=lambda call: call["config"],
+    **_REPORTS,
+)
+def validated(call: Call) -> HookBody:
+    yield RUN
+    yield from _describe(call["config"], call["use_reference_policy"], call["use_critic"])
+
+
+@validated.also(
+    Target("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", None), run_of=instance, **_REPORTS
+)
+def validated_by_trainer(call: Call) -> HookBody:
+    yield RUN
+    yield from _describe(call.instance.config, call.instance.use_reference_policy, call.instance.use_critic)
+
+
+@guard(*_trainer.LOADERS, emits=[TrainingSet], run_of=instance)
+def training_set(call: Call) -> HookBody:
+    """Before any worker has loaded a model."""
+    yield RUN
+    dataset = getattr(call.instance, "train_dataset", None)
+    if isinstance(dataset, Sized) and _callers.has_last_word(call) and not call.instance.config.trainer.get("val_only"):
+        yield Emit(TrainingSet(rows=call.row_count(dataset, len(dataset))))
+
+
+def _describe(config: Any, reference: bool, critic: bool) -> HookBody:
+    if _trainer.setting(config, "trainer.val_only"):
+        return
+    layout = Layout(config, reference=bool(reference), critic=bool(critic))
+    sizes = layout.sizes
+    yield Emit(
+        Setup(
+            samples_per_row=sizes[_layout.SAMPLES],
+            batch_size=sizes[_layout.MINI] * sizes[_layout.SAMPLES],
+            micro_batch_size=sizes.get(_layout.MICRO),
+            data_parallel_size=sizes.get(_layout.ranks("actor")),
+            sizes=sizes,
+            divisions=layout.divisions(),
+            names={"batch_size": _layout.MINI},
+        )
+    )
+    yield from layout.token_budgets()

@@ -1,0 +1,53 @@
+"""A checkpoint from an epoch's last step. The trainer goes on to the next epoch, and its loader does not."""
+
+from typing import Any
+
+from rlguard.adapters import _callers
+from rlguard.adapters.verl import _sft, _trainer
+from rlguard.patch import wrappers
+from rlguard.patch.call import Call
+from rlguard.patch.guard import NOT_OURS, HookBody, guard, instance
+from rlguard.patch.targets import Target
+from rlguard.rules.lifecycle import zero_steps
+
+
+@guard(
+    Target("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.load_state_dict", None, "verl"),
+    rules=[zero_steps.RULE],
+    reads=["state_dict"],
+    run_of=instance,
+)
+def loader_state(call: Call) -> HookBody:
+    step = _resumed_step(call)
+    if not step:
+        yield NOT_OURS
+    state, per_epoch = call["state_dict"], len(call.instance)
+    if not per_epoch or step % per_epoch or state.get("_iterator_finished") or _batches_served(state) != per_epoch:
+        return
+    settings = _trainer.setting(_trainer.config_above(call), "trainer")
+    ends = [
+        _trainer.setting(settings, "total_training_steps"),
+        (_trainer.setting(settings, "total_epochs") or 0) * per_epoch,
+    ]
+    if all(step < end for end in ends if end):
+        yield zero_steps.used_up_loader(step, per_epoch, lambda: call.with_arguments(state_dict={}))
+
+
+def _resumed_step(call: Call) -> int:
+    """0 unless the caller is one of verl's whose loop takes its first epoch from that step."""
+    owner: Any = _callers.nearest_self(call)
+    if not _callers.derives_from(owner, "verl") and not _sft.is_trainer(owner):
+        return 0
+    if _sft.is_trainer(owner) or any(cls.__name__ == "CheckpointHandler" for cls in type(owner).__mro__):
+        return getattr(owner, "resume_global_step", 0)
+    # V1 starts a used-up loader again by itself, and up to 0.6 the loop counts epochs from 0.
+    loop = [layer.__code__ for layer in wrappers.of(getattr(owner, "fit", None))[-1:]]
+    if loop and "current_epoch" in loop[0].co_varnames and "train_dataloader" in loop[0].co_names:
+        return getattr(owner, "global_steps", 0)
+    return 0
+
+
+def _batches_served(state: dict[str, Any]) -> Any:
+    if "_snapshot" in state:  # the loader has workers
+        return state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"]
+    return state.get("_num_yielded")

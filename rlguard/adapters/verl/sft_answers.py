@@ -1,0 +1,117 @@
+"""verl's SFT dataset renders each message alone, which not every chat template allows."""
+
+import itertools
+from typing import Any
+
+from rlguard.adapters import _callers
+from rlguard.adapters.datasets import _long_rows, _sources
+from rlguard.adapters.transformers import _templates, _vocabulary
+from rlguard.adapters.verl import _sft, _trainer
+from rlguard.core import signals
+from rlguard.patch.call import Call
+from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
+from rlguard.rules.base import Fault, quoted
+from rlguard.rules.data.dropped_rows import Reason
+from rlguard.rules.tokens import stop_token, template_mismatch
+
+_MOST_ORDERS = 16
+_SLACK = 1024
+"""Tokens that the single turns may have over the whole chat. verl pads a row to its limit."""
+_OWN_DATASET = "set data.custom_cls to a dataset that renders each chat whole"
+_ALONE = Reason("verl renders each turn alone, and the chat template then leaves that part out", _OWN_DATASET)
+
+
+@guard(
+    *_sft.CONSTRUCTORS,
+    rules=[template_mismatch.RULE, stop_token.RULE],
+    run_of=instance,
+    users_code=lambda call: _callers.first_override(call.instance, ("__init__",), "verl"),
+)
+def answers(call: Call) -> HookBody:
+    yield ATTEMPT
+    dataset = call.instance
+    if not _sft.is_surveyed(dataset) or getattr(dataset, "processor", None) is not None:
+        return
+    if call.error is not None:
+        yield _probe_failed(call)
+    elif not hasattr(dataset, "messages"):
+        yield stop_token.no_eos() if dataset.tokenizer.eos_token is None and len(dataset) else None
+    elif call.wants(template_mismatch.RULE):
+        with _vocabulary.left_as_found(dataset.tokenizer):
+            fault = _compare(call)
+        yield _sources.shown(fault, _sft.source(dataset))
+
+
+def _probe_failed(call: Call) -> Fault | None:
+    dataset = call.instance
+    probing = any(frame.f_code.co_name == "extract_system_prompt_and_generation" for frame in call.crashed_frames())
+    if not probing or not len(dataset) or _whole(dataset, 0) is None:
+        return None
+    cause = "verl measures the template on two user turns in a row, which it refuses; it renders your chats whole"
+    return template_mismatch.in_pieces((), len(dataset), cause, _OWN_DATASET, fatal=True)
+
+
+def _compare(call: Call) -> Fault | None:
+    dataset = call.instance
+    sample, refused = [], {}
+    for row in _rows_to_try(dataset):
+        if (whole := _whole(dataset, row)) is None:
+            continue
+        try:
+            item = _sft.with_limit(dataset, _long_rows.most_tokens(whole) + _SLACK)[row]
+        except Exception as error:
+            signals.pass_on(error)
+            refused[row] = error
+            continue
+        taught = list(itertools.compress(item["input_ids"].tolist(), item["loss_mask"].tolist()))
+        texts = (
+            _vocabulary.decode(dataset.tokenizer, ids) for ids in (_vocabulary.encode(dataset.tokenizer, whole), taught)
+        )
+        said, options = _templates.answers_in(_sft.chat(dataset, row)), _options(dataset, row)
+
+        def reason(options: dict[str, Any] = options) -> Reason:
+            return _templates.why_answers_start_late(dataset.tokenizer, _ALONE, **options)
+
+        sample.append(template_mismatch.Row(row, said, next(texts), next(texts), reason))
+    return _refused(call, refused) or template_mismatch.check(sample, len(dataset))
+
+
+def _refused(call: Call, errors: dict[int, Exception]) -> Fault | None:
+    dataset, fatal = call.instance, _trainer.reads_every_row(call)
+    if rows := [row for row, error in errors.items() if type(error).__module__.startswith("jinja2")]:
+        roles = quoted(_roles(_sft.chat(dataset, rows[0])), shown=4)
+        cause = f"the template renders the whole chat ({roles}), but refuses single turns, which is how verl renders it"
+        return template_mismatch.in_pieces(rows, len(dataset), cause, _OWN_DATASET, fatal=fatal)
+    if rows := [row for row, error in errors.items() if "ignore_input_ids_mismatch" in str(error)]:
+        cause = "verl renders each turn alone, and asserts that they add up to the whole chat, which they do not"
+        fix = "set data.ignore_input_ids_mismatch=True to train on the turns as verl renders them"
+        return template_mismatch.in_pieces(rows, len(dataset), cause, fix, fatal=fatal)
+    return None
+
+
+def _rows_to_try(dataset: Any) -> list[int]:
+    """What a template refuses depends on the order of the roles, so each order has a row."""
+    by_order: dict[tuple[Any, ...], int] = {}
+    for row in range(len(dataset)):
+        by_order.setdefault(tuple(dict.fromkeys(_roles(_sft.chat(dataset, row)))), row)
+    return sorted({*_templates.sample(len(dataset)), *list(by_order.values())[:_MOST_ORDERS]})
+
+
+def _roles(messages: Any) -> list[str]:
+    return [str(each.get("role")) for each in messages if isinstance(each, dict)] if isinstance(messages, list) else []
+
+
+def _options(dataset: Any, row: int) -> dict[str, Any]:
+    own = getattr(dataset, "enable_thinking", None)
+    thinking = own[row] if own is not None else getattr(dataset, "enable_thinking_default", None)
+    options = dict(getattr(dataset, "apply_chat_template_kwargs", {}))
+    return options | ({"enable_thinking": thinking} if isinstance(thinking, bool) else {})
+
+
+def _whole(dataset: Any, row: int) -> str | None:
+    """None if the template does not render the chat even so."""
+    tools = dataset.tools[row] if getattr(dataset, "tools", None) is not None else None
+    with signals.suppress(Exception):
+        chat = _sft.chat(dataset, row)
+        return str(dataset.tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, **_options(dataset, row)))
+    return None

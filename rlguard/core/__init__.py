@@ -1,0 +1,1 @@
+"""The core holds the Run, the policy and the settings. It knows no framework."""

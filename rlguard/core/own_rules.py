@@ -1,0 +1,159 @@
+"""Rules that users declare. Each becomes a Rule and a Check like rlguard's, so the same policy acts on its faults."""
+
+import inspect
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, Literal, TypeVar
+
+from rlguard.core import settings
+from rlguard.events import Event, Rollouts, Setup, Step, Tokens
+from rlguard.output import record
+from rlguard.rules import base
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_EVENTS: dict[type[Event], tuple[base.Part, str]] = {
+    Setup: ("datasets", "rows"),
+    Tokens: ("batches", ""),
+    Rollouts: ("rewards", ""),
+    Step: ("steps", "gradient_norm"),
+}
+"""With the field that marks the whole event. Workers give further, partial ones, which would trip a short rule."""
+_NAME = re.compile(r"(?!rlguard)[a-z0-9][a-z0-9_.-]{0,59}/[a-z0-9][a-z0-9_.-]{0,99}")
+
+loading: ContextVar[str | None] = ContextVar("rlguard_plugin", default=None)
+"""The plug-in that is being imported."""
+_declared: dict[tuple[str, type[Event], str], "OwnRule"] = {}
+
+
+class Fault:
+    """What a rule has found. `rows` are numbers of the event's rows. The texts go into the log and the record."""
+
+    __module__ = "rlguard"
+
+    def __init__(self, what: str, cause: str = "", fix: str = "", rows: Iterable[int] | None = None) -> None:
+        self.what, self.cause, self.fix = str(what), str(cause or ""), str(fix or "")
+        self.rows = () if rows is None else tuple(map(operator.index, rows))
+        self._line = sys._getframe(1).f_lineno  # its text may vary, so this tells a repeat from another fault
+
+    def __repr__(self) -> str:
+        return f"Fault({self.what!r}, cause={self.cause!r}, fix={self.fix!r}, rows={self.rows!r})"
+
+
+class Misuse(Exception):
+    """A rule has returned something else than faults. The text is rlguard's, so it holds no training data."""
+
+
+class OwnRule:
+    def __init__(self, name: str, event: type[Event], default: base.Action, function: Callable[..., Any]) -> None:
+        self.name, self.event, self.function = name, event, function
+        self.module = str(getattr(function, "__module__", ""))
+        self.target = f"{self.module}:{_name_of(function)}"
+        self.origin = f"{_name_of(function)} in {getattr(sys.modules.get(self.module), '__file__', self.module)}"
+        self.plugin = loading.get()
+        self.text = inspect.getdoc(function) or ""
+        part, self.needs = _EVENTS[event]
+        summary = " ".join(self.text.partition("\n\n")[0].split()) or f"A rule of your own, on {event.__name__}"
+        self.rule = base.Rule(name, default, part, summary, problem=self.text, harm="", response="", advice="")
+        self.calls = record.Tally(self.note, growth=2)
+        self.failure = ""
+
+    def find(self, event: Event) -> list[base.Fault]:
+        self.calls.add()
+        found = self.function(event)
+        if isinstance(found, Fault) or not isinstance(found, Iterable) or isinstance(found, str):
+            found = [found]
+        return [self._completed(each, event) for each in found if each is not None and each is not False]
+
+    def state(self) -> tuple[Literal["waiting", "active", "skipped", "failed"], str]:
+        if settings.active is None:
+            return "skipped", "rlguard is off"
+        if self.failure:
+            return "failed", self.failure
+        if not settings.active.is_on(self.name):
+            return "skipped", "it is switched off"
+        return ("active", "") if self.calls.count else ("waiting", f"this process has had no {self.event.__name__}")
+
+    def note(self, calls: int) -> None:
+        state = "failed" if self.failure else "active"
+        name = f"{self.name}@{self.target}"
+        record.write(
+            "guard", id=name, target=self.name, rules=[self.name], state=state, reason=self.failure, calls=calls
+        )
+
+    def _completed(self, fault: object, event: Event) -> base.Fault:
+        if not isinstance(fault, Fault):
+            raise Misuse(f"it returned a {type(fault).__name__}, not an rlguard.Fault or None")
+        size = event.size if fault.rows else None
+        if size is not None and not all(0 <= row < size for row in fault.rows):
+            raise Misuse(f"its fault names a row that is not among the event's {size}")
+        return base.Fault(
+            self.rule,
+            what=fault.what,
+            cause=fault.cause,
+            fix=fault.fix,
+            rows=list(dict.fromkeys(fault.rows)),
+            on_every_rank=_is_the_same_on_every_rank(event),
+            variant=f"{_name_of(self.function)} {fault._line}",
+        )
+
+
+def rule(name: str, on: type[Event], default: Literal["warn", "raise"] = "warn") -> Callable[[F], F]:
+    """Declares a function as a rule. It gets each event of the kind `on`, and returns a Fault, several, or None.
+
+    `name` has a prefix, as in "acme/short-answers". The function's docstring is what `rlguard explain` prints.
+    """
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(f"a rule's name is your own prefix, a slash and a name, in lower case, not {name!r}")
+    if not any(on is event for event in _EVENTS):
+        raise ValueError(f"on= takes rlguard.Setup, rlguard.Tokens, rlguard.Rollouts or rlguard.Step, not {on!r}")
+    if default not in ("warn", "raise"):
+        raise ValueError(f"default= takes 'warn' or 'raise', not {default!r}: a rule of your own makes no repairs")
+
+    def declare(function: F) -> F:
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise ValueError(f"the rule {name} must be a plain function, and not async")
+        # A notebook's cell may run again, and a file be loaded both by its name and by its path.
+        _declared[name, on, _name_of(function)] = OwnRule(name, on, default, function)
+        return function
+
+    return declare
+
+
+def in_use() -> list[OwnRule]:
+    """Without those of a plug-in that the settings no longer name."""
+    named = settings.active.plugins if settings.active else ()
+    return [each for each in list(_declared.values()) if not each.plugin or each.plugin in named]
+
+
+def listening(kind: type[Event]) -> list[OwnRule]:
+    if not _declared or (active := settings.active) is None:
+        return []
+    return [each for each in in_use() if each.event is kind and not each.failure and active.is_on(each.name)]
+
+
+def restart_counts() -> None:
+    for each in list(_declared.values()):
+        each.calls.restart()
+
+
+def reset() -> None:
+    """The declarations stay, as a module is not imported twice."""
+    restart_counts()
+    for each in list(_declared.values()):
+        each.failure = ""
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _is_the_same_on_every_rank(event: Event) -> bool:
+    """Whether the rule has judged only what all ranks see alike. An event keeps each field that has been read."""
+    if isinstance(event, Step):
+        read = vars(event).keys()
+        return "loss" not in read and not read.isdisjoint(("gradient_norm", "learning_rate"))
+    return isinstance(event, Setup) or bool(event.ranks)

@@ -1,0 +1,202 @@
+"""Decides what happens to a fault, and does it."""
+
+import contextlib
+import dataclasses
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from rlguard import supported
+from rlguard.core import causes, rehearsal, repairing, settings, signals
+from rlguard.core.errors import GuardError
+from rlguard.core.host import Host
+from rlguard.core.runs import Run
+from rlguard.events import Event
+from rlguard.output import dashboard, evidence, ledger, log, wording
+from rlguard.rules.base import Fault, Source
+from rlguard.rules.repairs import Repair
+
+_UNCHANGED = "none; nothing was changed"
+
+_collected: list[Fault] | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class Scene:
+    """Where a fault was found."""
+
+    place: str
+    run: Run
+    host: Host
+    seconds: float = 0.0
+    """How long the guarded call has taken, which shows how far apart the ranks may be."""
+    event: Event | None = None
+    source: Source | None = None
+    """The hook's way to the rows of its faults."""
+
+
+@dataclasses.dataclass(slots=True)
+class _Description:
+    """Made once, and only if it is needed: finding a row's source may read the whole dataset."""
+
+    fault: Fault
+    scene: Scene
+    outcome: str
+    made: tuple[str, dict[str, Any]] | None = None
+
+    def __call__(self) -> tuple[str, dict[str, Any]]:
+        self.made = self.made or wording.describe(self.fault, self.scene.place, self.scene.event, self.outcome)
+        return self.made
+
+
+PATIENCE = 30.0
+"""Seconds, on top of twice its own time, for which a rank waits for the others before it drops rows."""
+
+
+def action_for(fault: Fault, active: settings.Settings) -> str:
+    default = fault.default or fault.rule.default
+    if fault.users_code or fault.held_back or (default == "fix" and fault.repair is None):
+        default = "warn"
+    if default == "raise" and active.mode == "fix" and _would_end_a_search(fault):
+        default = "warn"
+    chosen = active.rules.get(fault.rule.name)
+    if chosen == "fix":
+        return "fix" if fault.repair else default
+    if chosen:
+        return chosen
+    if active.mode == "warn":
+        return "warn"
+    if active.mode == "strict" and default == "fix" and not fault.rule.lossless:
+        return "raise"
+    return default
+
+
+def judge(fault: Fault, scene: Scene, action: str = "") -> bool:
+    """Repair, warn or raise, as the settings say unless an `action` is given. True if repaired."""
+    if fault.rows_are_gone:
+        scene.run.lost["framework"] += len(fault.rows)
+    action = action or (action_for(fault, settings.active) if settings.active else "off")
+    if fault.fate and action != "off":
+        scene.run.census.add(fault)
+    if fault.symptom:
+        fault = causes.traced(fault, scene.run, scene.host)
+    if action == "raise":
+        message = _report(fault, scene, action, "stopped the run")()[0]
+        rehearsal.end("stop")
+        raise GuardError(message, rule=fault.rule.name)
+    if action == "fix" and fault.repair:
+        return _repair(fault, fault.repair, scene)
+    if action != "off":
+        causes.note(fault, fault.explains, scene.run, scene.host)
+        _report(fault, scene, "warn", _why_unchanged(fault))
+    return False
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Fault]]:
+    """Hand the faults, with all their rows, to the caller instead of the log."""
+    global _collected
+    faults: list[Fault] = []
+    outer, _collected = _collected, faults
+    try:
+        yield faults
+    finally:
+        _collected = outer
+
+
+def is_collecting() -> bool:
+    """Then the user has asked for exact counts, whatever they cost."""
+    return _collected is not None
+
+
+def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
+    outcome = "none; the repair failed, and nothing was changed"
+    repaired = False
+    try:
+        edits = repair.plan()
+        if repair.drops_rows and not _ranks_agree(fault, scene):
+            outcome = "none; not every rank confirmed these same rows, so no rank drops any"
+        else:
+            repairing.apply(edits)
+            repaired, outcome = True, repair.done
+            causes.note(fault, fault.leaves, scene.run, scene.host)
+            if repair.drops_rows:
+                scene.run.lost["rlguard"] += len(fault.rows)
+    except repairing.OriginalFailed as error:
+        signals.pass_on(error)
+    finally:
+        _report(fault, scene, "fix" if repaired else "warn", outcome)
+    return repaired
+
+
+def _ranks_agree(fault: Fault, scene: Scene) -> bool:
+    question = f"{fault.rule.name} {fault.dataset_size} {list(fault.rows)}"
+    return scene.host.peers.agree(question, PATIENCE + 2 * scene.seconds)
+
+
+def _would_end_a_search(fault: Fault) -> bool:
+    """A search expects some of its trials to fail, and goes on. A user's rule stops as it was declared."""
+    if (fault.default or fault.rule.default) != "raise" or fault.rule.is_the_users:
+        return False
+    homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(home.startswith(supported.SEARCHES) for home in homes)
+
+
+def _why_unchanged(fault: Fault) -> str:
+    reason = f"your own {fault.users_code} comes after this check" if fault.users_code else fault.held_back
+    if not reason:
+        return "none, as a stop would end the whole hyperparameter search" if _would_end_a_search(fault) else _UNCHANGED
+    on_request = f"; RLGUARD_RULES={fault.rule.name}=fix repairs it all the same" if fault.repair else ""
+    return f"none, as {reason}{on_request}"
+
+
+def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Describe:
+    describe = _Description(fault, scene, outcome)
+    if _collected is not None:
+        _collected.append(fault)
+        return describe
+    routine = fault.routine and action != "raise"
+    identity, new = ledger.enter(fault, "" if fault.anywhere else scene.place, action, routine, describe)
+    shared = fault.on_every_rank or fault.dataset_size is not None
+    if not routine:
+        alike = shared or bool(scene.event and scene.event.ranks)
+        dashboard.count(fault.rule.name, fault.times, alike, scene.run, scene.host)
+    if settings.active and settings.active.evidence and (not routine if fault.dataset_size is None else new):
+        evidence.save(fault, identity, scene.event, _source_of(fault, scene), scene.host)
+    if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
+        scene.run.said.add(identity)
+        # A rank that stops must say why.
+        aloud = action == "raise" or _is_this_ranks_to_say(fault, shared, identity, scene.host)
+        aloud = aloud and not rehearsal.is_read()  # there the checker prints each finding
+        level = logging.ERROR if action == "raise" else logging.WARNING
+        explained = action != "raise" and causes.KEY in fault.details
+        log.emit(level if aloud and not routine and not explained else logging.DEBUG, describe()[0])
+        if aloud and explained and action == "fix":  # a change to the run is never silent
+            log.emit(
+                level, f"rlguard: {fault.rule.name} {outcome}, for the cause that {fault.details[causes.KEY]} gave"
+            )
+    return describe
+
+
+def _is_this_ranks_to_say(fault: Fault, shared: bool, identity: str, host: Host) -> bool:
+    if shared:
+        return host.peers.speaks(identity)
+    # Any number of ranks may have a user's fault, so the first to come says it.
+    return not fault.rule.is_the_users or host.peers.speaks(identity, rank_0_first=False)
+
+
+def _source_of(fault: Fault, scene: Scene) -> Source | None:
+    if fault.source or scene.event:
+        return fault.source
+    of_a_dataset = fault.rows and fault.dataset_size is not None
+    return scene.run.sources.get(fault.where) if of_a_dataset else scene.source
+
+
+def _holds_first_row(fault: Fault, scene: Scene) -> bool:
+    """Of the ranks that get one event, this one speaks: only it knows that row's source."""
+    ranks = scene.event.ranks if scene.event else None
+    if fault.on_every_rank and not fault.rows:
+        return True
+    return not ranks or scene.host.peers.rank() in (None, ranks[fault.rows[0] if fault.rows else 0])

@@ -1,1 +1,0 @@
-"""For each framework, its adapter and the guards that are particular to it. None imports its framework at the top."""

@@ -1,8 +1,0 @@
-"""Guards for TRL, and for copies of its trainers."""
-
-from rlguard.frameworks._ranks import PEERS, roll_call
-from rlguard.frameworks.trl._origin import original_of
-from rlguard.runtime.host import Copies, Host
-
-HOST = Host(peers=PEERS, copies=Copies("transformers.trainer:Trainer", original_of))
-ROLL_CALL = roll_call("trl")

@@ -1,0 +1,1 @@
+"""This package writes the log, the record, the metrics and the evidence."""

@@ -1,0 +1,43 @@
+"""A fault as the user reads it, and as the record keeps it."""
+
+from typing import Any
+
+from rlguard.events import Event, Setup, Step
+from rlguard.output import log
+from rlguard.rules.base import Fault, numbered
+
+ROWS_KEPT = 20
+
+
+def describe(fault: Fault, place: str, event: Event | None, outcome: str) -> tuple[str, dict[str, Any]]:
+    details = dict(fault.details)
+    if fault.rows:
+        details.update(affected=len(fault.rows), rows=list(fault.rows[:ROWS_KEPT]))
+    if fault.dataset_size is not None:
+        details.update(dataset_size=fault.dataset_size)
+    rows = [numbered("row", fault.rows)] if event is None else _locate(fault, event, details)
+    lines = {
+        "where": "; ".join(filter(None, [place, fault.where, *rows])),
+        "cause": fault.cause,
+        "action": outcome,
+        "fix": fault.fix,
+        "more": f"rlguard explain {fault.rule.name}",
+    }
+    body = [f"  {label + ':':<8}{text}" for label, text in lines.items() if text]
+    return "\n".join(log.printable(line) for line in [f"rlguard[{fault.rule.name}]: {fault.what}", *body]), details
+
+
+def _locate(fault: Fault, event: Event, details: dict[str, Any]) -> list[str]:
+    """A row of a batch is gone by the time that the user looks, so this adds what can be found again."""
+    ranks = sorted({event.ranks[row] for row in fault.rows}) if event.ranks else []
+    known = event.source_rows if fault.rows else None
+    sources = sorted({source for row in fault.rows if (source := known[row]) is not None}) if known else []
+    found = {"step": event.step, "ranks": ranks, "source_rows": sources[:ROWS_KEPT]}
+    details.update({key: value for key, value in found.items() if value not in (None, [])})
+    numbering = f" (by {event.names['source_row']})" if sources and "source_row" in event.names else ""
+    return [
+        "" if event.step is None else f"step {event.step}",
+        numbered("rank", ranks),
+        numbered("row" if isinstance(event, (Setup, Step)) else "batch row", fault.rows),
+        numbered("dataset row", sources) + numbering,
+    ]

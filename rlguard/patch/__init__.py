@@ -1,0 +1,1 @@
+"""This package watches imports, wraps functions and contains the errors of guards. It knows no framework."""

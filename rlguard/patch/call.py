@@ -1,0 +1,218 @@
+"""One call of a guarded function, as its guard sees it.
+
+Nothing here changes the call. The `with_` methods describe a change, and the runtime makes it only as part of a repair.
+"""
+
+import abc
+import inspect
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from rlguard.core import runs, settings
+from rlguard.core.host import Peers
+from rlguard.core.repairing import OriginalFailed
+from rlguard.events import RowCount
+from rlguard.patch import wrappers
+from rlguard.patch.targets import Target
+from rlguard.rules.base import Fault, Rule, Source
+from rlguard.rules.repairs import Edits, set_attribute
+
+_KEYWORD_ONLY = sys.maxsize
+_REQUIRED = inspect.Parameter.empty
+
+
+class ArgumentMissing(Exception):
+    """The caller's mistake, which the original is about to report."""
+
+
+class Site:
+    """What is fixed about one wrapped function."""
+
+    def __init__(self, target: Target, original: Callable[..., Any]) -> None:
+        self.target = target
+        self.original = original
+        self.parameters = {
+            name: (_KEYWORD_ONLY if parameter.kind is parameter.KEYWORD_ONLY else position, parameter.default)
+            for position, (name, parameter) in enumerate(inspect.signature(original).parameters.items())
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Site, (self.target, self.original)
+
+
+class Call(abc.ABC):
+    """`call["name"]` reads an argument. After the original, `result` or `error` is its outcome."""
+
+    notes: dict[str, Any]
+    """Where the guard's inner hooks leave what they saw, for the length of this call."""
+    _site: Site
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
+    _result: Any = None
+    _error: Exception | None = None
+    _settled = False
+    _outer: "Call | None" = None
+    _follow_ups: "tuple[Callable[[Call], Edits], ...]" = ()
+
+    def __getitem__(self, name: str) -> Any:
+        position, default = self._site.parameters[name]
+        if position < len(self._args):
+            return self._args[position]
+        value = self._kwargs.get(name, default)
+        if value is _REQUIRED:
+            raise ArgumentMissing
+        return value
+
+    def keyword(self, name: str) -> Any:
+        """An argument that the function takes as part of its **kwargs, or None."""
+        return self._kwargs.get(name)
+
+    @property
+    def arguments(self) -> list[Any]:
+        """The values of all of them, for a subclass's method that may have other names."""
+        return [*self._args, *self._kwargs.values()]
+
+    @property
+    def instance(self) -> Any:
+        return self._args[0]
+
+    @property
+    def result(self) -> Any:
+        return self._result
+
+    @property
+    def error(self) -> Exception | None:
+        return self._error
+
+    @property
+    def target(self) -> Target:
+        return self._site.target
+
+    @property
+    def wrapped(self) -> Any:
+        """What this hook's wrapper is around."""
+        return self._site.original
+
+    @property
+    def function(self) -> Any:
+        """The guarded function without any wrapper."""
+        return wrappers.of(self._site.original)[-1]
+
+    @property
+    def outer(self) -> "Call | None":
+        """The call under way, at another of this guard's hooks, from which this one came."""
+        return self._outer
+
+    @abc.abstractmethod
+    def memory(self, owner: object) -> dict[str, Any]:
+        """What this guard, and no other, remembers for as long as that trainer or dataset lives."""
+
+    @property
+    @abc.abstractmethod
+    def peers(self) -> Peers:
+        """The other ranks."""
+
+    @abc.abstractmethod
+    def judge_later(self) -> Callable[[Fault], object]:
+        """A way to report a fault after this call has returned, as from a stream. It can be pickled."""
+
+    @abc.abstractmethod
+    def metrics(self) -> dict[str, int]:
+        """The job's counts so far, under their names in a dashboard."""
+
+    @abc.abstractmethod
+    def count_for(self, trainer: object) -> None:
+        """From now on the metrics are this trainer's, and not those of an earlier one in the same process."""
+
+    def keep_sources(self, owner: object, sources: Mapping[str, Source]) -> None:
+        """By a fault's `where`: the datasets of that run, for the evidence. They must not refer to the owner."""
+        runs.of(owner).sources.update(sources)
+
+    @property
+    def wants_evidence(self) -> bool:
+        return settings.active is not None and settings.active.evidence
+
+    def name_of(self, trainer: object) -> str:
+        """Return what the summary calls that trainer: its class, with a number from the second of that name on."""
+        return runs.name_of(trainer)
+
+    def rows_lost(self, owner: object) -> Counter[str]:
+        return runs.of(owner).lost.copy()
+
+    def row_count(self, owner: object, size: int | None) -> RowCount:
+        """Of the training set of that trainer, or of that dataset, which has `size` rows if none were lost."""
+        return runs.of(owner).census.count(size)
+
+    def wants(self, rule: Rule) -> bool:
+        """False if the user switched the rule off, so that a costly check can be spared."""
+        return settings.active is not None and settings.active.is_on(rule.name)
+
+    def must_repair(self, rule: Rule) -> bool:
+        """True if the user asked for this rule's repair by name, which holds whatever code of theirs comes later."""
+        return settings.active is not None and settings.active.rules.get(rule.name) == "fix"
+
+    def callers(self) -> Iterator[FrameType]:
+        """The frames above this call, nearest first, without rlguard's own."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:  # traceback.walk_stack works out each line number, which is slow in a long function
+            if not frame.f_globals.get("__name__", "").startswith("rlguard."):
+                yield frame
+            frame = frame.f_back
+
+    def crashed_frames(self) -> list[FrameType]:
+        """Those that the exception has come through, outermost first."""
+        return [frame for frame, _ in traceback.walk_tb(self._error.__traceback__ if self._error else None)]
+
+    def crash_locals(self) -> Mapping[str, Any]:
+        """The local variables of the original, and of the functions defined in it, as they were when it raised."""
+        own = _code_in(self.function.__code__)
+        frames = [frame for frame in self.crashed_frames() if frame.f_code in own]
+        return {name: value for frame in frames for name, value in frame.f_locals.items()}
+
+    def crashed_in_own_code(self) -> bool:
+        """Whether the framework's own code raised, as opposed to something that it called."""
+        return any(
+            frame.f_globals is self.function.__globals__
+            or frame.f_globals.get("__name__", "").partition(".")[0] == self.target.package
+            for frame in self.crashed_frames()[-1:]
+        )
+
+    def with_arguments(self, **changes: Any) -> Edits:
+        args, kwargs = self._changed(changes)
+        return [set_attribute(self, "_args", args), set_attribute(self, "_kwargs", kwargs)]
+
+    def with_result(self, result: Any) -> Edits:
+        """Replaces the outcome, even an exception. Before the original has run, this stands in for it."""
+        values = {"_result": result, "_error": None, "_settled": True}
+        return [set_attribute(self, name, value) for name, value in values.items()]
+
+    def with_follow_up(self, plan: "Callable[[Call], Edits]") -> Edits:
+        """The rest of a repair that an inner hook begins. It is applied when this call's original returns."""
+        return [set_attribute(self, "_follow_ups", (*self._follow_ups, plan))]
+
+    def rerun(self, **changes: Any) -> Any:
+        """For a repair's plan: what the original gives for other arguments."""
+        args, kwargs = self._changed(changes)
+        try:
+            return self._site.original(*args, **kwargs)
+        except Exception as error:
+            raise OriginalFailed from error
+
+    def _changed(self, changes: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = list(self._args), dict(self._kwargs)
+        for name, value in changes.items():
+            position, _ = self._site.parameters[name]
+            if position < len(args):
+                args[position] = value
+            else:
+                kwargs[name] = value
+        return tuple(args), kwargs
+
+
+def _code_in(code: CodeType) -> list[CodeType]:
+    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _code_in(each))]

@@ -1,0 +1,1 @@
+"""These rules ask whether all of the data reaches training."""

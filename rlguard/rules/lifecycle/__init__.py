@@ -1,0 +1,1 @@
+"""These rules ask whether the run starts, goes on and ends properly."""

@@ -1,0 +1,1 @@
+"""These rules ask whether the rewards carry a signal."""

@@ -1,0 +1,51 @@
+from collections import Counter
+from collections.abc import Sequence
+
+from rlguard.rules.base import Fault, Rule, listing
+from rlguard.rules.rewards.non_finite_reward import OUTAGE
+
+RULE = Rule(
+    "failed-rollout",
+    "warn",
+    "generation",
+    summary="A sample failed, and the framework went on without it",
+    problem="A reward function or an agent raises, and the framework logs it and puts padding, a 0 or None in the "
+    "sample's place. Or SkyRL's batched generator takes one turn of an episode that needs more.",
+    harm="The run trains on fewer samples than it seems to, and often without the hard ones. A 0 teaches the model "
+    "that a good answer was bad. A None crashes the run later, with an unrelated error.",
+    response="Counts the samples, and gives the exception's type and place. Stops if the framework would crash, "
+    f"if a step's worth of samples fail before any has succeeded, and otherwise after {OUTAGE} such steps in a row. "
+    "The exception's text is left out, as it may quote training data.",
+    advice="Mend the code at that place, or catch the error there and return the reward that you mean.",
+    reports=("https://github.com/NovaSky-AI/SkyRL/pull/64",),
+)
+
+MEND = "mend the code at that place, or catch the error there and return the reward that you mean"
+INSTALLED = ", of an installed package"
+"""How a cause ends if no code of the user's was on the way to it."""
+
+
+def is_hopeless(failed_steps: int, has_succeeded: bool) -> bool:
+    """Whether to stop after so many steps in a row in which every sample has failed."""
+    return failed_steps >= (OUTAGE if has_succeeded else 1)
+
+
+def found(
+    causes: Sequence[str], size: int | None, effect: str, *, fatal: bool, fix: str = MEND, where: str = ""
+) -> Fault:
+    """`causes` has one entry for each failed sample. `size` counts those that were tried, if that is known."""
+    counts = Counter(causes)
+    share = f"{len(causes)} of {size} samples" if size else "a sample" if len(causes) == 1 else f"{len(causes)} samples"
+    if fix == MEND and all(cause.endswith(INSTALLED) for cause in counts):
+        fix = "look at what that line reads, and check the rows and the settings that it gets"
+    return Fault(
+        RULE,
+        what=f"{share} failed; {effect}",
+        where=where,
+        cause=listing([f"{cause} ({count} times)" if count > 1 else cause for cause, count in counts.most_common()]),
+        fix=fix,
+        details={"failed": len(causes), "causes": dict(counts.most_common(10))},
+        default="raise" if fatal else "warn",
+        variant=counts.most_common(1)[0][0],
+        times=len(causes),
+    )

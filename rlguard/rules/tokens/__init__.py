@@ -1,0 +1,1 @@
+"""These rules ask whether the model is taught the right tokens."""

@@ -1,1 +1,0 @@
-"""Settings, import watching, patching, policy and the record. Knows no framework."""
