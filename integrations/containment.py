@@ -8,7 +8,7 @@ from rlguard.patch import registry
 from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN
 from rlguard.rules import catalogue
 
-_ONCE_A_PROCESS = "_ranks.process_group"
+_ONCE_A_PROCESS = "torch.roll_call.process_group"
 """A process keeps its group from one run to the next. tests/test_containment.py breaks this hook on a stub."""
 
 

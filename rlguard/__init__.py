@@ -1,9 +1,10 @@
-"""Guards TRL, verl, OpenRLHF and SkyRL runs against bad data, tokens, rewards and steps."""
+"""Guards RL and fine-tuning runs against bad data, tokens, rewards and steps."""
 
 __all__ = [
     "Fault",
     "GuardError",
     "Rollouts",
+    "Run",
     "Setup",
     "Step",
     "Tokens",
@@ -18,7 +19,20 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rlguard._version import __version__ as __version__
-    from rlguard.api import Fault, GuardError, Rollouts, Setup, Step, Tokens, findings, install, rule, status, uninstall
+    from rlguard.api import (
+        Fault,
+        GuardError,
+        Rollouts,
+        Run,
+        Setup,
+        Step,
+        Tokens,
+        findings,
+        install,
+        rule,
+        status,
+        uninstall,
+    )
 else:
 
     def __getattr__(name):

@@ -26,9 +26,9 @@ def boot() -> None:
         return
     _booted = True
     if settings.REHEARSAL_FOLDER:
-        from rlguard.core import rehearsal
+        from rlguard.adapters import rehearsal_ends
 
-        rehearsal.arm()
+        rehearsal_ends.arm()
     if settings.switched_off(os.environ):
         return
     chosen = settings.resolve(os.environ)

@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 
 from rlguard import agent, supported
+from rlguard.adapters.own_loop import OwnRun
 from rlguard.adapters.ray import workers
 from rlguard.core import children, own_rules, settings
 from rlguard.core import plugins as loader
 from rlguard.core.errors import GuardError
-from rlguard.core.own_rules import Fault, rule
+from rlguard.core.own_rules import OwnFault, rule
 from rlguard.events import Rollouts, Setup, Step, Tokens
 from rlguard.output import evidence as saved_rows
 from rlguard.output import ledger, log
@@ -20,6 +21,7 @@ __all__ = [
     "Fault",
     "GuardError",
     "Rollouts",
+    "Run",
     "Setup",
     "Step",
     "Tokens",
@@ -29,6 +31,8 @@ __all__ = [
     "status",
     "uninstall",
 ]
+
+Fault, Run = OwnFault, OwnRun
 
 
 def install(

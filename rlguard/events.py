@@ -4,13 +4,15 @@ An adapter may give a function for any field. It is called when the field is fir
 until a rule needs it. A field that a framework cannot supply is None.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType
-from typing import Any, Generic, Literal, TypeVar
+from types import BuiltinMethodType, FunctionType, GeneratorType, MappingProxyType, MethodType
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
+Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
+"""A run consists of some of these parts. Each counts as watched once a rule has checked an event of it."""
 _LAZY = (FunctionType, MethodType, BuiltinMethodType, partial)
 """Not everything callable, as a model or a tokenizer is."""
 _PLAIN = frozenset({type(None), bool, int, float, str, tuple})
@@ -18,6 +20,12 @@ _PLAIN = frozenset({type(None), bool, int, float, str, tuple})
 
 class FieldFailed(Exception):
     """A lazy field raised. That is its adapter's bug, and not that of the rule which read it."""
+
+    @property
+    def origin(self) -> BaseException:
+        """The error itself, however many fields lie between."""
+        error = self.__cause__ or self
+        return error.origin if isinstance(error, FieldFailed) and error is not self else error
 
 
 class ReadOnly(AttributeError):
@@ -48,6 +56,8 @@ class Field(Generic[T]):
 def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return MappingProxyType({key: _frozen(each) for key, each in value.items()})
+    if isinstance(value, GeneratorType):
+        return tuple(value)
     if isinstance(value, (list, range)):
         return tuple(map(_frozen, value)) if list in map(type, value) else tuple(value)
     return value
@@ -69,8 +79,20 @@ class Event:
 
     _given: Mapping[str, Any]
 
+    _fields: ClassVar[frozenset[str]]
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = frozenset(name for name in dir(cls) if isinstance(getattr(cls, name), Field))
+
     def __init__(self, **fields: Any) -> None:
+        if not self._fields.issuperset(fields):
+            raise TypeError(_misspelt(type(self), next(name for name in fields if name not in self._fields)))
         vars(self)["_given"] = MappingProxyType(fields)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The parts of the run whose data it holds."""
+        return ()
 
     @property
     def size(self) -> int | None:
@@ -123,6 +145,108 @@ class RowCount:
     cut: int
     complete: bool
     """False if a search for long rows ended early, so that there may be more."""
+    counted: bool = True
+    """False if rlguard has not seen how the rows were prepared. `lost` and `cut` then say nothing."""
+
+
+class Reason(NamedTuple):
+    cause: str
+    fix: str
+
+
+class Limit(NamedTuple):
+    tokens: int
+    setting: str
+    """It says where the number comes from."""
+    effect: str
+    """It says what happens to a row that is over the limit."""
+    fix: str
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Some rows are over a length limit, and the framework keeps them."""
+
+    noun: str
+    """It names what is too long, such as "prompt"."""
+    rows: Sequence[int]
+    limit: Limit
+    complete: bool = True
+    """False if the search ended before it had tried every row that might be too long."""
+    lengths: Sequence[int] = ()
+    """Where they are known: those of all rows that are over the limit, also of those that are dropped for it."""
+    fatal: bool = False
+    """The framework will die on one of them."""
+    harmless: bool = False
+    """They are plain text, which may end anywhere."""
+
+
+@dataclass(frozen=True)
+class BadColumn:
+    """The trainer cannot read a column, in some rows or at all."""
+
+    name: str
+    reason: Reason
+    rows: Sequence[int] = ()
+    is_missing: bool = False
+    fatal: bool = True
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One row's answer as the dataset has it, beside the text that carries loss."""
+
+    row: int
+    texts: Sequence[str]
+    rendered: str
+    """The whole row as the template writes it. What that leaves out is not expected to be taught."""
+    taught: str
+    why_not: Callable[[], Reason]
+    """It gives the likely reason, if the two differ."""
+
+
+Source = Callable[[int], Mapping[str, Any] | None]
+"""For the evidence, it gives the columns of the row with that number, such as `text`."""
+EVAL_SET = "eval set"
+
+
+class Dataset(Event):
+    """A dataset as the framework has prepared it, or has failed to.
+
+    An adapter gives the fields that show at one place, so one dataset may come in several events. Rows are numbered as
+    in the user's data.
+    """
+
+    label: Field[str] = Field("")
+    """That of a set which is not for training starts with EVAL_SET."""
+    numbering: Field[str] = Field("")
+    """It says how the rows are numbered, where that may not be the user's way."""
+    length: Field[int | None] = Field()
+    """How many rows were looked at. None for some rows of a stream."""
+    evidence: Field[Source | None] = Field()
+    is_needed: Field[bool] = Field(True)
+    """The run cannot do without its rows."""
+    why_empty: Field[Reason] = Field()
+    dropped: Field[Mapping[Reason, Sequence[int]]] = Field()
+    dropped_by_rlguard: Field[bool] = Field(False)
+    bad_columns: Field[Sequence[BadColumn]] = Field()
+    cuts: Field[Sequence[Cut]] = Field()
+    keeps_a_stop: Field[bool] = Field()
+    """False if every row is cut, and none is left with a stop token that counts in the loss."""
+    has_eos: Field[bool] = Field()
+    without_loss: Field[Mapping[Reason, Sequence[int]]] = Field()
+    all_were_tried: Field[bool] = Field(True)
+    """False if the search for rows without loss ended early."""
+    answers: Field[Sequence[Answer]] = Field()
+    """Those of a sample of the rows. A pair may give both of its own."""
+    identical: Field[Mapping[int, Reason]] = Field()
+    """The pairs whose two sides reach the model as the same tokens."""
+    held_back: Field[str] = Field("")
+    """It says why dropping those pairs would do harm in this run."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return () if self.label.startswith(EVAL_SET) else ("datasets",)
 
 
 class TrainingSet(Event):
@@ -176,8 +300,9 @@ class Tokens(Event):
     cut: Field[Sequence[bool] | None] = Field()
     """Rows that have lost text to the length limit. Of a rollout, only the prompt counts."""
     limit: Field[int | None] = Field()
-    surveyed: Field[Sequence[str]] = Field(())
-    """The rules that checked the whole dataset at the start, so that a sample of it adds nothing."""
+    cuts_are_known: Field[bool] = Field(False)
+    masks_are_known: Field[bool] = Field(False)
+    """A Dataset has shown them for all rows, so that a sample adds nothing."""
     shuffled: Field[bool] = Field(False)
     """The rows are known to come in a random order."""
     last: Field[bool] = Field(False)
@@ -203,7 +328,11 @@ class Tokens(Event):
 
     @property
     def size(self) -> int:
-        return len(self.ids)
+        return len(self.ids or self.loss_mask or ())
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return ("batches", "generation") if self.teaches == "rollouts" else ("batches",)
 
 
 Baseline = Literal["group", "batch", "other", "own"]
@@ -233,6 +362,8 @@ class Rollouts(Event):
     prompt_ids: Field[Sequence[Sequence[int] | None] | None] = Field()
     tokenizer: Field[Any] = Field()
     stop_reasons: Field[Sequence[str] | None] = Field()
+    entropy: Field[float | None] = Field()
+    """The mean over the batch's tokens."""
     rewards_by_function: Field[Mapping[str, Sequence[float]] | None] = Field()
     reward_weights: Field[Mapping[str, float] | None] = Field()
     extra_scores: Field[Mapping[str, Sequence[float]] | None] = Field()
@@ -264,7 +395,11 @@ class Rollouts(Event):
 
     @property
     def size(self) -> int:
-        return len(self.rewards)
+        return len(self.rewards or self.lengths or self.ids or self.groups or ())
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return ("rewards",)
 
 
 class EarlyRollouts(Rollouts):
@@ -275,13 +410,17 @@ class EarlyRollouts(Rollouts):
 
     training: Field[bool] = Field(True)
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return ("rewards",) if self.training else ()
+
 
 Gradient = Literal["sound", "huge", "not finite"]
 """The values of a "huge" gradient are finite, and its norm overflows."""
 
 
 class Step(Event):
-    """An optimizer step. The gap between the log-probs may come in one of its own, for a whole generation batch."""
+    """One optimizer step."""
 
     role: Field[str] = Field("model")
     """Which model is trained, where a run has several."""
@@ -296,14 +435,26 @@ class Step(Event):
     learning_rate: Field[float | None] = Field()
     skipped: Field[bool | None] = Field()
     """By the framework."""
-    sound_at: Field[float] = Field(0.0)
-    """When the last sound step that gave no event was taken, by time.time()."""
     can_skip: Field[bool] = Field(False)
     """The update is still to come, and every rank can leave it out."""
     scaled: Field[bool] = Field(False)
     """A loss scaler is on, which skips steps while it looks for its scale."""
     log_prob_gap: Field[float | None] = Field()
-    """The mean of the inference engine's log-probs minus the trainer's."""
+    absolute_gap: Field[float | None] = Field()
+    """Both are those of the latest EngineGap."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return ("steps",)
+
+
+class EngineGap(Event):
+    """How far the inference engine's log-probs are from the trainer's, in one generation batch."""
+
+    MEASURES = ("log_prob_gap", "absolute_gap")
+
+    log_prob_gap: Field[float | None] = Field()
+    """The mean of the engine's log-probs minus the trainer's."""
     absolute_gap: Field[float | None] = Field()
     """The mean of the sizes of those differences."""
     plain_sampling: Field[bool] = Field(True)
@@ -343,3 +494,10 @@ class Weights(Event):
     """The learning rate that the schedule scales."""
     from_rewards: Field[bool] = Field(False)
     """The model learns from advantages, so that a gradient of 0 can be chance."""
+
+
+def _misspelt(kind: type[Event], name: str) -> str:
+    import difflib
+
+    nearest = difflib.get_close_matches(name, kind._fields, n=1, cutoff=0.5)
+    return f"{kind.__name__} has no field {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")

@@ -26,7 +26,6 @@ def fresh_agent(monkeypatch):
     own_rules._declared.clear()
     registry._loaded.clear()
     registry._armed.clear()
-    rlguard_settings._complaints.clear()
     os.environ.clear()
     os.environ.update(variables)
 

@@ -4,7 +4,15 @@ import asyncio
 import inspect
 import pickle
 
-from rlguard.patch import actors
+from rlguard.adapters.ray._actors import ActorClasses
+
+
+class Actor:
+    __ray_actor_class__ = object
+
+
+def portable(original, wrap):
+    return ActorClasses().wrapped(Actor, original, wrap)
 
 
 def doubled(original):
@@ -39,23 +47,23 @@ def test_the_class_behind_the_decorator():
 
     decorated = Decorated()
     decorated.__ray_metadata__ = Metadata
-    assert actors.class_behind(decorated) is int
-    assert [actors.class_behind(each) for each in (Decorated, None)] == [Decorated, None]
+    assert ActorClasses().behind(decorated) is int
+    assert [ActorClasses().behind(each) for each in (Decorated, None)] == [Decorated, None]
 
 
 def test_a_coroutine_stays_one():
-    method = actors.portable(successor_later, doubled)
+    method = portable(successor_later, doubled)
     assert inspect.iscoroutinefunction(method) and asyncio.run(method(1)) == 4
-    assert actors.portable(successor, doubled)(1) == 4
+    assert portable(successor, doubled)(1) == 4
 
 
 def test_a_worker_wraps_the_method_again():
-    arrive, arguments = arrival(actors.portable(successor, doubled))
+    arrive, arguments = arrival(portable(successor, doubled))
     assert arrive(*arguments)(1) == 4
 
 
 def test_a_worker_that_lacks_rlguard_runs_the_original_and_says_so(capsys):
-    method = actors.portable(successor, doubled)
+    method = portable(successor, doubled)
     arrive, (original, _) = arrival(method)
     assert arrive(original, b"cno_such_package\nwrap\n.") is successor
     assert "successor runs unguarded in this worker" in capsys.readouterr().err

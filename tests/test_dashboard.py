@@ -1,22 +1,9 @@
 """The counts behind the metrics. integrations/*/test_team.py read them back from real TensorBoard logs."""
 
-import json
-
 import rlguard
-from rlguard.core import runs
-from rlguard.core.host import Host
+from rlguard.core.channel import Channel
+from rlguard.core.run import Run
 from rlguard.output import dashboard
-
-
-class Board:
-    def __init__(self):
-        self.notes = {}
-
-    def put(self, topic, note):
-        self.notes[topic] = json.dumps(note)
-
-    def under(self, prefix):
-        return [json.loads(note) for topic, note in self.notes.items() if topic.startswith(f"{prefix}/")]
 
 
 def test_routine_findings_add_no_key(toyrl):
@@ -24,22 +11,22 @@ def test_routine_findings_add_no_key(toyrl):
     from toyrl.core import total
 
     total((1, 2))
-    assert rlguard.findings() and dashboard.metrics(Host()) == {}
+    assert rlguard.findings() and dashboard.metrics(Channel()) == {}
     total([13]), total([13, -1])
-    assert dashboard.metrics(Host()) == {"rlguard/dropped-rows": 2, "rlguard/identical-pair": 1}
+    assert dashboard.metrics(Channel()) == {"rlguard/dropped-rows": 2, "rlguard/identical-pair": 1}
 
 
 def test_what_every_rank_finds_counts_once_and_the_rest_adds_up():
-    host = Host(board=Board())
+    channel = Channel()
     for _ in range(3):
         dashboard.reset()
-        dashboard.count("non-finite-step", 2, True, runs.Run(), host)
-        dashboard.count("failed-rollout", 2, False, runs.Run(), host)
-    assert dashboard.metrics(host) == {"rlguard/failed-rollout": 6, "rlguard/non-finite-step": 2}
+        dashboard.count("non-finite-step", 2, True, Run(channel))
+        dashboard.count("failed-rollout", 2, False, Run(channel))
+    assert dashboard.metrics(channel) == {"rlguard/failed-rollout": 6, "rlguard/non-finite-step": 2}
 
 
 def test_a_forked_worker_leaves_its_parents_connections_alone():
-    host = Host(board=Board())
+    channel = Channel()
     dashboard.reset(forked=True)
-    dashboard.count("malformed-row", 1, False, runs.Run(), host)
-    assert not host.board.notes and dashboard.metrics(host) == {"rlguard/malformed-row": 1}
+    dashboard.count("malformed-row", 1, False, Run(channel))
+    assert not channel.read_all("counts 0") and dashboard.metrics(channel) == {"rlguard/malformed-row": 1}

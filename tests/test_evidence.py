@@ -9,8 +9,8 @@ import pytest
 
 import rlguard
 from rlguard.cli import main
-from rlguard.core import checks, policy, runs
-from rlguard.core.host import Host
+from rlguard.core.channel import Channel
+from rlguard.core.run import Run
 from rlguard.output import evidence
 from tests import toy
 
@@ -35,7 +35,7 @@ def score(*texts, rewards=None):
         source_rows=[7] * len(texts),
         tokenizer=Letters(),
     )
-    checks.dispatch(event, {}, policy.Scene("a test", runs.of(None), Host(), event=event))
+    Run(Channel()).emit(event, "a test")
 
 
 def strictly(line):

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 import rlguard
-from rlguard.core import checks, policy, runs
-from rlguard.core.host import Host
+from rlguard.core import policy
+from rlguard.core.channel import Channel
+from rlguard.core.run import Run
 from rlguard.events import TrainingSet
 from rlguard.rules.data import dropped_rows, identical_pair, malformed_row
 from rlguard.rules.tokens import no_loss_tokens
@@ -17,11 +18,12 @@ TOO_LONG = dropped_rows.too_long("the prompt", "max_length", 8)
 
 
 def start(*faults, size=100):
-    scene = policy.Scene("a test", runs.Run(), Host())
+    scene = policy.Scene("a test", Run(Channel()))
     for fault in faults:
         policy.judge(fault, scene)
     for _ in range(2):
-        checks.dispatch(TrainingSet(rows=scene.run.census.count(size)), {}, scene)
+        scene.run.census.has_seen_the_rows = True
+        scene.run.emit(TrainingSet(rows=scene.run.census.count(size)), "a test")
 
 
 def dropped(count, where=""):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rlguard.adapters import _failures
 from rlguard.adapters.datasets import _long_rows
-from rlguard.events import Setup, Division, Tokens
+from rlguard.events import Division, Setup, Tokens
 from rlguard.rules.data import batch_stride
 from rlguard.rules.lifecycle import zero_steps
 from rlguard.rules.rewards import failed_rollout
@@ -42,7 +42,10 @@ def test_every_size_that_is_suggested_works_and_is_the_nearest(batch, samples, r
 
 
 def test_a_split_that_stops_the_run_is_reported_first():
-    splits = [Division(("a",), ("b",), "rows are dropped", False, ("a",)), Division(("a",), ("c",), "it dies", True, ("a",))]
+    splits = [
+        Division(("a",), ("b",), "rows are dropped", False, ("a",)),
+        Division(("a",), ("c",), "it dies", True, ("a",)),
+    ]
     found = faults(batch_stride.check_divisions, Setup(sizes={"a": 7, "b": 2, "c": 3}, divisions=splits))
     assert [(fault.default, fault.fix) for fault in found] == [
         ("raise", "set a to 6 or 12"),

@@ -7,9 +7,9 @@ import textwrap
 import pytest
 
 import rlguard
-from rlguard.core import checks, policy, runs
-from rlguard.core.host import Host, Peers
-from rlguard.events import Step
+from rlguard.core.channel import Channel
+from rlguard.core.run import Run
+from rlguard.events import EngineGap, Step
 from rlguard.rules.catalogue import RULES
 from tests import toy
 from tests.test_cli import cli
@@ -98,9 +98,7 @@ def test_a_rule_stays_a_function_that_a_test_can_call():
     )
     assert short(rlguard.Rollouts(lengths=[3, 80])).what == "short" and not short(rlguard.Rollouts(lengths=[80]))
     rlguard.install()
-    checks.dispatch(
-        rlguard.Rollouts(lengths=[80], rewards=[1.0], groups=[0]), {}, policy.Scene("a test", runs.of(None), Host())
-    )
+    Run(Channel()).emit(rlguard.Rollouts(lengths=[80], rewards=[1.0], groups=[0]), "a test")
     assert status_of("acme/short").state == "active"
 
 
@@ -176,9 +174,9 @@ def test_a_step_has_the_gap_that_came_in_an_event_of_its_own():
     seen = []
     rlguard.rule("acme/spy", on=Step)(lambda step: seen.append((step.gradient_norm, step.absolute_gap)))
     rlguard.install()
-    scene = policy.Scene("a test", runs.of(None), Host())
-    for event in (Step(gradient_norm=1.0), Step(absolute_gap=0.01), Step(gradient_norm=2.0)):
-        checks.dispatch(event, {}, scene)
+    run = Run(Channel())
+    for event in (Step(**run.latest_gap), EngineGap(absolute_gap=0.01), Step(**run.latest_gap)):
+        run.emit(event, "a test")
     assert seen == [(1.0, None), (2.0, 0.01)]
 
 
@@ -298,11 +296,11 @@ def test_a_rule_that_rays_workers_will_lack_is_named(packages, plugin, caplog):
     assert "no plug-in declares acme/in-the-script," in line
 
 
-class TwoRanks(Peers):
+class TwoRanks(Channel):
     def __init__(self):
         self.waits = []
 
-    def speaks(self, about, rank_0_first=True):
+    def is_first(self, about, rank_0_first=True):
         self.waits.append(rank_0_first)
         return True
 
@@ -321,8 +319,8 @@ class TwoRanks(Peers):
 def test_a_fault_counts_as_every_ranks_only_if_they_all_see_the_same(event, field, alike):
     rlguard.install()
     rlguard.rule(NAME, on=type(event))(lambda event: getattr(event, field) and rlguard.Fault("here"))
-    run, peers = runs.Run(), TwoRanks()
-    checks.dispatch(event, {}, policy.Scene("a test", run, Host(peers), event=event))
+    run = Run(peers := TwoRanks())
+    run.emit(event, "a test")
     assert (run.counts.alike[NAME], run.counts.apart[NAME], peers.waits) == (alike, not alike, [alike])
 
 
@@ -330,5 +328,5 @@ def test_a_step_with_both_a_norm_and_a_gap():
     rlguard.install()
     seen = []
     rlguard.rule(NAME, on=Step)(lambda step: seen.append((step.gradient_norm, step.absolute_gap, step.log_prob_gap)))
-    checks.dispatch(Step(gradient_norm=1.0, absolute_gap=0.01), {}, policy.Scene("a test", runs.Run(), Host()))
+    Run(Channel()).emit(Step(gradient_norm=1.0, absolute_gap=0.01), "a test")
     assert seen == [(1.0, 0.01, None)]

@@ -10,11 +10,12 @@ import pytest
 
 import rlguard
 from rlguard import rules
-from rlguard.core import runs
-from rlguard.core.host import Host, Peers
+from rlguard.core import run as runs
+from rlguard.core.channel import Channel
 from rlguard.events import Rollouts
 from rlguard.patch import registry
 from rlguard.patch.guard import ATTEMPT, RUN
+from rlguard.patch.host import Host
 from rlguard.rules import catalogue
 from rlguard.rules.data import identical_pair, ragged_column
 from rlguard.rules.repairs import Repair, set_attribute, set_item
@@ -142,7 +143,7 @@ def test_each_run_hears_of_its_own_fault_once(trainer, capsys):
 def test_a_runs_state_goes_with_its_trainer(trainer):
     each = trainer()
     each.step(SPOILED)
-    state = weakref.ref(runs.of(each))
+    state = weakref.ref(runs.of(each, Channel()))
     assert vars(each) == {"steps": 1}
     del each
     gc.collect()
@@ -172,11 +173,11 @@ def test_where_the_users_code_comes_later_only_they_can_ask_for_the_repair(core,
 
 
 def test_no_row_is_dropped_unless_the_ranks_agree(core):
-    class Disagreeing(Peers):
+    class Disagreeing(Channel):
         def agree(self, on, patience):
             return False
 
-    set_host(peers=Disagreeing())
+    set_host(channel=Disagreeing())
     assert (core.total([5, -1]), actions()) == (4, [("identical-pair", "warn")])
     assert "no rank drops any" in rlguard.findings()[0].message
 

@@ -6,8 +6,8 @@ import pytest
 
 import rlguard
 from rlguard.cli import main
+from rlguard.events import Reason
 from rlguard.patch import registry
-from rlguard.patch.guard import Unwatched
 from rlguard.rules.data import dropped_rows
 
 FORMAT_1 = Path(__file__).parent / "records" / "format-1"
@@ -87,8 +87,8 @@ def test_a_trainer_that_ran_unwatched(logs, set_hooks, monkeypatch, capsys, rule
         pass
 
     def check(call):
-        yield Unwatched(Theirs, "it is unknown")
-        yield dropped_rows.in_stream(dropped_rows.Reason("a cause", "a fix"), "")
+        call.run.coverage.cannot_watch(Theirs, "it is unknown", "rewards")
+        yield dropped_rows.in_stream(Reason("a cause", "a fix"), "")
 
     monkeypatch.setenv("RLGUARD_RULES", rules)
     set_hooks(registry.bindings_of("toyrl"), check)

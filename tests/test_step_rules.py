@@ -10,9 +10,10 @@ import pytest
 import rlguard
 from rlguard.adapters.torch import _gap
 from rlguard.adapters.torch._rates import Rates
-from rlguard.core import policy, runs
-from rlguard.core.host import Host
-from rlguard.events import Rollouts, Step, Weights
+from rlguard.core import policy
+from rlguard.core.channel import Channel
+from rlguard.core.run import Run
+from rlguard.events import EngineGap, Rollouts, Step, Weights
 from rlguard.rules.base import Fault, Symptom
 from rlguard.rules.learning import frozen_weights, non_finite_step, policy_mismatch
 from rlguard.rules.rewards import dead_reward, no_signal
@@ -124,7 +125,7 @@ def test_when_the_warm_up_is_over(base, rates, full):
 
 
 def mismatches(gaps, **fields):
-    steps = [Step(log_prob_gap=mean, absolute_gap=size, **fields) for mean, size in gaps]
+    steps = [EngineGap(log_prob_gap=mean, absolute_gap=size, **fields) for mean, size in gaps]
     return [at for at, _ in faults(policy_mismatch.check, steps)]
 
 
@@ -229,9 +230,9 @@ SHALLOW = Fault(no_signal.RULE, "shallow", "a guess", "try", symptom=Symptom.FLA
 
 def judged(capsys, *found, rules=None):
     rlguard.install(rules=rules)
-    run = runs.Run()
+    run = Run(Channel())
     for fault in found:
-        policy.judge(fault, policy.Scene("here", run, Host()))
+        policy.judge(fault, policy.Scene("here", run))
     return capsys.readouterr().err
 
 

@@ -7,9 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-from rlguard.events import EarlyRollouts, Rollouts
-from rlguard.patch.guard import RUN, Emit, guard, instance
-from rlguard.rules.data import dropped_rows, empty_batch, identical_pair, ragged_column
+from rlguard.events import Dataset, EarlyRollouts, Reason, Rollouts
+from rlguard.patch.guard import RUN, guard, instance
+from rlguard.rules.data import empty_batch, identical_pair, ragged_column
 from rlguard.rules.repairs import Remedy
 
 ROOT = Path(__file__).parent.parent
@@ -64,25 +64,28 @@ STUB_TRL = {"trl.trainer.utils": "def pad(tensors, padding_value=0):\n    return
     "toyrl.core:Batch.method",
     "toyrl.core:Batch.static",
     "toyrl.core:Batch.of_class",
-    rules=[empty_batch.RULE, identical_pair.RULE, dropped_rows.RULE, ragged_column.RULE],
+    rules=[empty_batch.RULE, ragged_column.RULE],
+    emits=[Dataset],
     reads=["rows"],
 )
 def check(call):
     """Raises for [], drops negative rows, warns of a 13, and turns a tuple into a list as routine."""
     rows = call["rows"]
+    call.begins(call.run, "datasets")
     if not rows:
         yield empty_batch.found("a test")
     if isinstance(rows, tuple):
         yield ragged_column.reshaped(["rows"], lambda: call.with_arguments(rows=list(rows)))
     negative = [at for at, row in enumerate(rows) if isinstance(row, int) and row < 0]
 
-    def drop():
+    def drop(_):
         return call.with_arguments(rows=[row for at, row in enumerate(rows) if at not in negative])
 
-    yield identical_pair.check(dict.fromkeys(negative, identical_pair.cut("max_length", 8)), len(rows), drop=drop)
+    pairs = dict.fromkeys(negative, identical_pair.cut("max_length", 8))
+    call.emit(Dataset(length=len(rows), identical=pairs), {Remedy.DROP: drop})
     yield RUN
     if 13 in rows:
-        yield dropped_rows.in_stream(dropped_rows.Reason("a 13", "avoid it"), "")
+        call.emit(Dataset(dropped={Reason("a 13", "avoid it"): [0]}))
 
 
 @guard("toyrl.loop:Trainer.step", emits=[Rollouts, EarlyRollouts], reads=["rewards"], run_of=instance)
@@ -100,9 +103,9 @@ def adapter(call):
     def leave_out(rows):
         return call.with_arguments(rewards=[0.0 if row in rows else each for row, each in enumerate(rewards)])
 
-    yield Emit(EarlyRollouts(**fields), {Remedy.LEAVE_OUT: leave_out})
+    call.emit(EarlyRollouts(**fields), {Remedy.LEAVE_OUT: leave_out})
     yield RUN
-    yield Emit(Rollouts(**fields, advantages=call.result))
+    call.emit(Rollouts(**fields, advantages=call.result))
 
 
 def write_modules(root, modules):

@@ -77,10 +77,10 @@ def test_five_in_a_row_stop_the_run():
 
 @pytest.mark.parametrize(("answers", "action"), [([False, *[True] * 9], "fix"), ([False] * 10, "raise")])
 def test_a_step_is_skipped_only_if_every_rank_answers(answers, action):
-    from rlguard.adapters.torch._ranks import TorchPeers
+    from rlguard.adapters.torch._channel import TorchChannel
 
     given = iter(answers)
-    with mock.patch.object(TorchPeers, "add_up", lambda self, about, numbers, patience: (numbers, next(given))):
+    with mock.patch.object(TorchChannel, "add_up", lambda self, about, numbers, patience: (numbers, next(given))):
         run = proof.guarded(training("SFT", TEXTS, model=spoiled(3), max_steps=3))
     assert [(each.rule, each.action) for each in run.findings] == [(RULE, action)]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rlguard.output import dashboard
 from rlguard.patch.call import Call
 from rlguard.rules.repairs import Repair
 
@@ -9,6 +10,6 @@ from rlguard.rules.repairs import Repair
 def added_to(call: Call, parameter: str) -> Repair | None:
     """In a copy, as the caller may use its metrics for more than the log."""
     logged = call[parameter]
-    if not isinstance(logged, Mapping) or not (counts := call.metrics()):
+    if not isinstance(logged, Mapping) or not (counts := dashboard.metrics(call.run.channel)):
         return None
     return Repair(lambda: call.with_arguments(**{parameter: {**logged, **counts}}), "added the counts")

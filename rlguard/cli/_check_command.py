@@ -74,6 +74,7 @@ def _outcome(folder: Path, code: int | None) -> dict[str, Any]:
     job = _records.merge(_records.files_in(folder))
     plan, example = (next(iter(_notes(folder, kind)), {}) for kind in ("plan", "example"))
     reasons, rows = {end["reason"] for end in _notes(folder, "end")}, plan.get("rows", {})
+    is_counted = rows.get("counted")
     findings = sorted(job.findings.values(), key=lambda each: each.first["time"])
     if any(each.action == "raise" for each in findings):
         result, why = "stopped", None
@@ -87,10 +88,11 @@ def _outcome(folder: Path, code: int | None) -> dict[str, Any]:
     return {
         "result": result,
         "why_unchecked": why,
-        "rows": rows.get("given"),
+        "rows_counted": is_counted,
+        "rows": rows["given"] if is_counted else None,
         "lost": rows.get("lost", {}),
-        "cut": rows.get("cut"),
-        "counts_complete": rows.get("complete"),
+        "cut": rows["cut"] if is_counted else None,
+        "counts_complete": is_counted and rows["complete"],
         "steps": plan.get("steps"),
         "batch_size": plan.get("batch_size"),
         "findings": [
@@ -99,7 +101,8 @@ def _outcome(folder: Path, code: int | None) -> dict[str, Any]:
         ],
         "example": example or None,
         "failed_guards": job.failures,
-        "unwatched_trainers": job.unwatched,
+        # The run was ended before its first step, so only what is known to be out of sight counts.
+        "unwatched_trainers": job.coverage.by_trainer(known_at_once=True),
     }
 
 
@@ -152,6 +155,8 @@ def _lines(outcome: dict[str, Any]) -> Iterator[str]:
 
 
 def _rows(outcome: dict[str, Any]) -> str:
+    if not outcome["rows_counted"]:
+        return "not counted, as rlguard has not seen how they were prepared"
     if outcome["rows"] is None:
         return "a stream, so not counted"
     lost, at_least = sum(outcome["lost"].values()), "" if outcome["counts_complete"] else "at least "

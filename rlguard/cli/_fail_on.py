@@ -24,10 +24,11 @@ def exit_code(job: Job, names: list[str]) -> int:
     """Say why the job fails, and also which of the rules had no chance to find anything."""
     findings = job.findings.values()
     found = {each.rule for each in findings if each.rule in names or (_ANY in names and not each.routine)}
-    if names and job.gaps and not found:
-        remark("rlguard: the record has a gap, so --fail-on cannot be decided")
+    if names and not found and (job.gaps or job.verdict == "no-guard-ran"):
+        remark(f"rlguard: {'the record has a gap' if job.gaps else 'no guard ran'}, so --fail-on cannot be decided")
         return 2
-    if unchecked := [name for name in dict.fromkeys(names) if name not in {_ANY, *found, *job.rules_checked}]:
+    known = {_ANY, *found, *job.coverage.rules_checked}
+    if unchecked := [name for name in dict.fromkeys(names) if name not in known]:
         remark(f"rlguard: --fail-on names {', '.join(unchecked)}, which this job never checked")
     if found:
         remark(f"rlguard: failing for {', '.join(sorted(found))}, as --fail-on asks")

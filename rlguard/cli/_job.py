@@ -1,11 +1,11 @@
 """What the records of a job's processes add up to. Its size is bounded, however many there are."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any
 
-from rlguard.rules.base import Part
-from rlguard.rules.catalogue import RULES
+from rlguard.cli._coverage import Coverage
 
 MOST = 1000
 """Different findings, and likewise lines of any other kind. A process writes a little over 200 at most."""
@@ -40,9 +40,9 @@ class Job:
     """There were more than MOST, so the later ones are told apart by rule and action alone."""
     calls: Counter[str] = field(default_factory=Counter)
     failures: dict[str, str] = field(default_factory=dict)
-    unwatched: dict[str, str] = field(default_factory=dict)
-    """Trainers that ran without all their guards, and why."""
-    rules_checked: set[str] = field(default_factory=set)
+    parts_of_guards: dict[str, set[str]] = field(default_factory=dict)
+    """For each of those failures, the parts of a run that the guard would have helped to watch."""
+    coverage: Coverage = field(default_factory=Coverage)
     verified: list[str] = field(default_factory=list)
     """A line for each model or trainer. Ranks say the same, so it stands once."""
     evidence: dict[tuple[str, str], Evidence] = field(default_factory=dict)
@@ -56,21 +56,18 @@ class Job:
     def verdict(self) -> str:
         if any(not finding.routine for finding in self.findings.values()):
             return "findings"
-        if self.unwatched or self.gaps or (self.failures and self.guarded_processes):
+        if self.gaps or self.coverage.unwatched() or (self.failures and self.guarded_processes):
             return "partly-guarded"
         return "clean" if self.guarded_processes else "no-guard-ran"
 
-    @property
-    def watched(self) -> dict[str, list[str]]:
-        """The parts of the run on which a guard was called, with the rules that were on there."""
-        checked = [rule for rule in RULES.values() if rule.name in self.rules_checked]
-        parts = {part: [rule.name for rule in checked if rule.part == part] for part in get_args(Part)}
-        return {part: rules for part, rules in parts.items() if rules}
-
-    @property
-    def own_rules(self) -> list[str]:
-        """Those of the user's that got an event."""
-        return sorted(rule for rule in self.rules_checked if "/" in rule)
+    def shortfalls(self) -> list[str]:
+        """Return a line for each part that was not watched, and for each guard that has failed."""
+        lines = [
+            f"partly guarded: {each.trainer}: {_after(each.parts, each.reason)}" for each in self.coverage.unwatched()
+        ]
+        for target, reason in self.failures.items():
+            lines.append(f"not guarded: {target}: {_after(sorted(self.parts_of_guards.get(target, ())), reason)}")
+        return lines
 
     def skip(self, note: str) -> None:
         if len(self.skipped) < MOST:
@@ -90,3 +87,7 @@ class Job:
         merged.count += count
         merged.ranks.update({own.first["rank"]} - {None})
         merged.first = min(merged.first, own.first, key=lambda first: first["time"])
+
+
+def _after(parts: Sequence[str], reason: str) -> str:
+    return f"{reason} (not watched: {', '.join(parts)})" if parts else reason

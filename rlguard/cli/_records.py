@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from rlguard.cli._coverage import ProcessCoverage
 from rlguard.cli._job import MOST, Evidence, Job, MergedFinding
 from rlguard.core.errors import InputError
 from rlguard.output import evidence
@@ -80,7 +81,7 @@ def _read(path: str, job: Job) -> None:
                 processes.pop(next(iter(processes))).finish()
     if torn:
         job.skip(f"{name}: torn line {first_torn}" + f" and {torn - 1} more" * (torn > 1))
-        if any(process.mends_its_lines for process in processes.values()):
+        if any(not process.is_old for process in processes.values()):
             job.note_gap(name)
     for process in processes.values():
         process.finish()
@@ -99,16 +100,16 @@ class _Process:
     """Counts are running totals, so the highest one stands."""
 
     def __init__(self, folder: str, job: Job) -> None:
-        self.mends_its_lines = False
-        """A torn line then means that something is missing. Older records keep the verdicts that they had."""
+        self.is_old = True
+        """It was written by 0.1 or 0.2, and keeps the verdict that it had, whatever is torn or was not checked."""
         self._folder, self._job = folder, job
         self._findings: dict[str, MergedFinding] = {}
         self._calls: dict[str, tuple[str, int]] = {}
         self._failures: dict[str, str] = {}
-        self._unwatched: dict[str, str] = {}
+        self._coverage = ProcessCoverage(job.coverage)
         self._verified: dict[int, dict[str, tuple[str, str]]] = {}
         self._rules_off: set[str] = set()
-        self._rules_checked: set[str] = set()
+        self._has_checked = False
 
     def take(self, event: dict[str, Any]) -> None:
         kind = event["event"]
@@ -126,10 +127,11 @@ class _Process:
             finding = self._findings[str(event["id"])]
             finding.count = max(finding.count, int(event["count"]))
         elif kind == "start":
-            self.mends_its_lines = not str(event.get("rlguard", "0.1.")).startswith(("0.1.", "0.2."))
+            self.is_old = str(event.get("rlguard", "0.1.")).startswith(("0.1.", "0.2."))
             self._rules_off = {rule for rule, action in event.get("rules", {}).items() if action == "off"}
-        elif kind == "unwatched":
-            self._unwatched[str(event["trainer"])] = str(event["reason"])
+        elif kind in ("unwatched", "part", "checked"):
+            self._has_checked |= kind == "checked"
+            self._coverage.take(event)
         elif kind == "verified":
             if int(event["run"]) not in self._verified and len(self._verified) >= MOST:
                 self._add_verified([self._verified.pop(next(iter(self._verified)))])
@@ -140,21 +142,25 @@ class _Process:
             if key in self._job.evidence or len(self._job.evidence) < MOST:
                 self._job.evidence[key] = Evidence(int(event["rows"]), bool(event["full"]))
         elif kind == "guard":
-            if event["rules"]:  # some hooks check nothing themselves, such as the one on ray.init
+            if event["rules"] or event.get(
+                "events"
+            ):  # some hooks check nothing themselves, such as the one on ray.init
                 calls = max(self._calls.get(event["id"], ("", 0))[1], int(event["calls"]))
                 self._calls[event["id"]] = (str(event["target"]), calls)
                 if calls:
-                    self._rules_checked.update(set(map(str, event["rules"])) - self._rules_off)
+                    rules = set(map(str, event["rules"])) - self._rules_off
+                    self._coverage.guard_was_called(rules, earns_its_part=self.is_old)
             if event["state"] == "failed":
                 self._failures[str(event["target"])] = str(event["reason"])
+                if (parts := event.get("parts")) and len(self._job.parts_of_guards) < MOST:
+                    self._job.parts_of_guards.setdefault(str(event["target"]), set()).update(map(str, parts))
 
     def finish(self) -> None:
         job = self._job
         job.processes += 1
-        job.guarded_processes += any(calls for _, calls in self._calls.values())
+        job.guarded_processes += self._has_checked or any(calls for _, calls in self._calls.values())
         job.failures.update(self._failures)
-        job.unwatched.update(self._unwatched)
-        job.rules_checked.update(self._rules_checked)
+        self._coverage.finish()
         self._add_verified(self._verified.values())
         by_target: Counter[str] = Counter()
         for target, calls in self._calls.values():  # one target may have several guards

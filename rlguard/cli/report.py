@@ -56,11 +56,12 @@ def as_json(job: Job) -> dict[str, Any]:
             for rule, findings in _by_rule(job).items()
         ],
         "calls": dict(sorted(job.calls.items())),
-        "watched": job.watched,
-        "own_rules": job.own_rules,
+        "watched": job.coverage.watched(),
+        "unwatched": [each._asdict() for each in job.coverage.unwatched()],
+        "own_rules": job.coverage.own_rules(),
         "verified": job.verified,
         "failed_guards": dict(sorted(job.failures.items())),
-        "unwatched_trainers": job.unwatched,
+        "unwatched_trainers": job.coverage.by_trainer(),
         "gaps": sorted(job.gaps),
         "skipped": job.skipped + [f"lines in {job.more_skipped} more files"] * bool(job.more_skipped),
         "folded": job.folded,
@@ -72,18 +73,21 @@ def as_text(job: Job, messages: bool) -> str:
 
 
 def lines(job: Job, messages: bool) -> Iterator[str]:
-    ran = f"guards ran in {job.guarded_processes} of {job.processes} processes, on {counted(job.calls.total(), 'call')}"
-    lack = "the record has a gap" if job.gaps else "some guards failed or could not attach"
+    ran = f"guards ran in {job.guarded_processes} of {job.processes} processes"
+    if job.calls.total():  # a hand-written loop has no guarded function
+        ran += f", on {counted(job.calls.total(), 'call')}"
+    lack = "some guards failed or could not attach" if job.failures else "not all of the run was watched"
+    lack = "the record has a gap" if job.gaps else lack
     yield {
         "findings": f"rlguard: found faults; {ran}",
         "clean": f"rlguard: guarded and clean; {ran}",
         "partly-guarded": f"rlguard: no findings, but {lack}; {ran}",
         "no-guard-ran": "rlguard: no guard ever ran, so nothing was checked; see `rlguard doctor`",
     }[job.verdict]
-    if job.watched:
-        yield f"  watched: {', '.join(job.watched)}"
-    if job.own_rules:
-        yield f"  own rules: {', '.join(job.own_rules)}"
+    if watched := job.coverage.watched():
+        yield f"  watched: {', '.join(watched)}"
+    if own_rules := job.coverage.own_rules():
+        yield f"  own rules: {', '.join(own_rules)}"
     yield from (f"  verified: {line}" for line in job.verified)
     for rule, findings in _by_rule(job).items():
         totals = _totals(findings)
@@ -104,8 +108,7 @@ def lines(job: Job, messages: bool) -> Iterator[str]:
             first = finding.first
             yield f"  first at {first['time']} on {first['host']}, pid {first['pid']}:"
             yield from (f"    {line}" for line in first["message"].split("\n"))
-    yield from (f"  partly guarded: {trainer}: {reason}" for trainer, reason in job.unwatched.items())
-    yield from (f"  not guarded: {target}: {reason}" for target, reason in job.failures.items())
+    yield from (f"  {line}" for line in job.shortfalls())
     if job.gaps:
         yield f"  gap: lines are missing from {listing(sorted(job.gaps))}, so findings may be too"
     yield from (f"  skipped {note}" for note in job.skipped[:10])

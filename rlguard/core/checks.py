@@ -1,87 +1,66 @@
-"""Hands an event to the rules that check it. A rule with a bug stands down alone."""
+"""Chooses the checks for an event, and runs each. One that has a bug stands down alone."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from rlguard.core import causes, limits, own_checks, own_rules, plugins, policy, rehearsal, settings, signals
-from rlguard.core.host import Host
+from rlguard.core import own_rules, plugins, settings, signals
+from rlguard.core.channel import Channel
+from rlguard.core.run_state import RunState
 from rlguard.events import Event, FieldFailed
 from rlguard.output import log, record
 from rlguard.rules import catalogue
 from rlguard.rules.base import Check, Fault, Rule, Verified, Withdrawn
-from rlguard.rules.repairs import Edits, Remedy, Repair
 
-Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
-
-_broken: set[Check] = set()
-_by_event: dict[type[Event], tuple[object, object, list[Check]]] = {}
-"""Going through all checks would cost a small model's step more than the few that apply."""
+_chosen: dict[type[Event], tuple[tuple[object, ...], list[Check]]] = {}
+"""For each kind of event: its checks, and what they were chosen under. Choosing anew would slow a small model."""
 
 
-def rules_for(events: Iterable[type[Event]], supplied: Sequence[str]) -> list[Rule]:
-    return [check.rule for check in catalogue.CHECKS if check.event in events and check.needs in ("", *supplied)]
+def rules_on(events: Iterable[type[Event]]) -> list[Rule]:
+    """Return rlguard's own rules that check any of these events."""
+    return [check.rule for check in catalogue.CHECKS if check.event in events]
 
 
-def dispatch(event: Event, remedies: Remedies, scene: policy.Scene) -> bool:
-    """True if a repair was applied."""
-    if settings.REHEARSAL_FOLDER:
-        rehearsal.see(event)
-    active, repaired = settings.active, False
-    if active is not plugins.loaded_under:
-        plugins.load(scene.host)
-    if active and active.max_loss and (rows := getattr(event, "rows", None)):
-        limits.enforce(rows, active, scene)
-    for check in _switched_on(type(event), catalogue.CHECKS, active):
-        if (check.needs and check.needs not in event._given) or check in _broken:
-            continue
-        for found in _find(check, event, scene):
-            if isinstance(found, Verified):
-                record.write("verified", run=scene.run.number, rule=check.rule.name, text=found.text, scope=found.scope)
-            elif isinstance(found, Withdrawn):
-                causes.withdraw(check.rule.name, found.symptom, scene.run, scene.host)
-            else:
-                repaired |= policy.judge(_completed(found, event, remedies), scene)
-    if own := own_rules.listening(type(event)):
-        own_checks.dispatch(event, own, scene)
-    return repaired
+def that_apply_to(event: Event, active: settings.Settings) -> list[Check]:
+    """Return the checks that are on, have not failed, and get all the fields that they need."""
+    kind, given, circumstances = type(event), event._given.keys(), (active, catalogue.CHECKS, own_rules.edition)
+    if kind not in _chosen or _chosen[kind][0] != circumstances:
+        known = [*(each for each in catalogue.CHECKS if each.event is kind), *own_rules.checks_of(kind)]
+        _chosen[kind] = circumstances, [each for each in known if active.is_on(each.rule.name)]
+    return [check for check in _chosen[kind][1] if given >= check.needs and not check.failure]
 
 
-def has_other_readers(events: Iterable[type[Event]], active: settings.Settings, host: Host) -> bool:
-    """Whether these events are needed although all of rlguard's rules on them are off."""
-    plugins.load(host)
-    return any(own_rules.listening(each) or (active.max_loss and hasattr(each, "rows")) for each in events)
+def run(check: Check, event: Event, state: RunState) -> Sequence[Fault | Verified | Withdrawn]:
+    """Return what the check finds, and count the event's part of the run as checked."""
+    try:
+        if check.remembers is None:
+            found = list(check.find(event))
+        else:
+            if check not in state.memories:
+                state.memories[check] = check.remembers()
+            found = list(check.find(event, state.memories[check]))
+    except (Exception, SystemExit) as error:
+        signals.pass_on(error)
+        _stand_down(check, error, state.channel)
+        return ()
+    state.coverage.checked(event.parts, check.rule.name)
+    return found
+
+
+def has_other_readers(events: Iterable[type[Event]], active: settings.Settings, channel: Channel) -> bool:
+    """Return whether these events are needed although all of rlguard's rules on them are off."""
+    plugins.load(channel)
+    return any(own_rules.checks_of(each) or (active.max_loss and hasattr(each, "rows")) for each in events)
 
 
 def reset() -> None:
-    _broken.clear()
+    for check in catalogue.CHECKS:
+        check.failure = ""
 
 
-def _switched_on(kind: type[Event], checks: Sequence[Check], active: settings.Settings | None) -> list[Check]:
-    known = _by_event.get(kind)
-    if known is None or known[0] is not checks or known[1] is not active:
-        chosen = [check for check in checks if check.event is kind and active and active.is_on(check.rule.name)]
-        known = _by_event[kind] = checks, active, chosen
-    return known[2]
-
-
-def _find(check: Check, event: Event, scene: policy.Scene) -> list[Fault | Verified | Withdrawn]:
-    try:
-        memory = [scene.run.memory(check, check.remembers)] if check.remembers else []
-        return list(check.find(event, *memory))
-    except FieldFailed:
-        raise
-    except Exception as error:
-        signals.pass_on(error)
-        _broken.add(check)
-        name, reason = check.rule.name, log.describe_bug(error)
-        record.write("guard", id=name, target=name, rules=[name], state="failed", reason=reason, calls=0)
-        log.notice(f"the rule {name} stands down and the run goes on without it: {reason}")
-        return []
-
-
-def _completed(fault: Fault, event: Event, remedies: Remedies) -> Fault:
-    repair, request = None, fault.request
-    if request and request.remedy in remedies:
-        repair = Repair(functools.partial(remedies[request.remedy], request.rows), request.done)
-    return dataclasses.replace(fault, repair=repair, users_code=fault.users_code or event.users_code)
+def _stand_down(check: Check, error: BaseException, channel: Channel) -> None:
+    name = check.rule.name
+    if isinstance(error, FieldFailed):
+        check.failure = f"rlguard could not work out its event's {error}: {log.describe_bug(error.origin)}"
+    else:
+        check.failure = own_rules.describe_failure(error) if check.rule.is_the_users else log.describe_bug(error)
+    record.failure(name, check.failure, rules=[name])
+    log.notice(f"the rule {name} stands down and the run goes on without it: {check.failure}", channel)

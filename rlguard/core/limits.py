@@ -2,17 +2,19 @@
 
 from rlguard.core import policy, settings
 from rlguard.events import RowCount
+from rlguard.output import log
 from rlguard.rules import catalogue
 from rlguard.rules.base import Fault
 
 
 def enforce(rows: RowCount, active: settings.Settings, scene: policy.Scene) -> None:
-    """Once for each run, at the first event that has its rows."""
-    if active.max_loss is None or "max_loss" in scene.run.said:
+    """Judge the run's rows, at the first event that has them."""
+    if active.max_loss is None or not scene.run.once.is_new("max_loss"):
         return
-    scene.run.said.add("max_loss")
-    if rows.given is None:
-        scene.host.notice("max_loss is not applied, as the training set is a stream, whose rows cannot be counted")
+    if rows.given is None or not rows.counted:
+        stream = "the training set is a stream, whose rows cannot be counted"
+        reason = stream if rows.counted else "rlguard has not seen how the training set was prepared"
+        log.notice(f"max_loss is not applied, as {reason}", scene.run.channel)
         return
     lost = sum(rows.lost.values())
     if lost <= settings.share(active.max_loss) * rows.given:

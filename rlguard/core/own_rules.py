@@ -1,5 +1,6 @@
-"""Rules that users declare. Each becomes a Rule and a Check like rlguard's, so the same policy acts on its faults."""
+"""Rules that users declare. Each becomes a Check like rlguard's own, and takes the same path."""
 
+import functools
 import inspect
 import operator
 import re
@@ -9,19 +10,14 @@ from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
 from rlguard.core import settings
-from rlguard.events import Event, Rollouts, Setup, Step, Tokens
-from rlguard.output import record
-from rlguard.rules import base
+from rlguard.events import Event, Part, ReadOnly, Rollouts, Setup, Step, Tokens
+from rlguard.output import log, record
+from rlguard.rules.base import Action, Check, Fault, Rule
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_EVENTS: dict[type[Event], tuple[base.Part, str]] = {
-    Setup: ("datasets", "rows"),
-    Tokens: ("batches", ""),
-    Rollouts: ("rewards", ""),
-    Step: ("steps", "gradient_norm"),
-}
-"""With the field that marks the whole event. Workers give further, partial ones, which would trip a short rule."""
+_PARTS: dict[type[Event], Part] = {Setup: "datasets", Tokens: "batches", Rollouts: "rewards", Step: "steps"}
+_WHOLE_SETUP = frozenset({"rows"})
+"""Only the trainer's Setup has this field. Workers give partial ones, which would trip a short rule."""
 _NAME = re.compile(r"(?!rlguard)[a-z0-9][a-z0-9_.-]{0,59}/[a-z0-9][a-z0-9_.-]{0,99}")
 
 loading: ContextVar[str | None] = ContextVar("rlguard_plugin", default=None)
@@ -29,10 +25,14 @@ loading: ContextVar[str | None] = ContextVar("rlguard_plugin", default=None)
 _declared: dict[tuple[str, type[Event], str], "OwnRule"] = {}
 
 
-class Fault:
+edition = 0
+"""It grows with each declaration."""
+
+
+class OwnFault:
     """What a rule has found. `rows` are numbers of the event's rows. The texts go into the log and the record."""
 
-    __module__ = "rlguard"
+    __module__, __qualname__ = "rlguard", "Fault"
 
     def __init__(self, what: str, cause: str = "", fix: str = "", rows: Iterable[int] | None = None) -> None:
         self.what, self.cause, self.fix = str(what), str(cause or ""), str(fix or "")
@@ -48,49 +48,47 @@ class Misuse(Exception):
 
 
 class OwnRule:
-    def __init__(self, name: str, event: type[Event], default: base.Action, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, event: type[Event], default: Action, function: Callable[..., Any]) -> None:
         self.name, self.event, self.function = name, event, function
         self.module = str(getattr(function, "__module__", ""))
         self.target = f"{self.module}:{_name_of(function)}"
         self.origin = f"{_name_of(function)} in {getattr(sys.modules.get(self.module), '__file__', self.module)}"
         self.plugin = loading.get()
         self.text = inspect.getdoc(function) or ""
-        part, self.needs = _EVENTS[event]
         summary = " ".join(self.text.partition("\n\n")[0].split()) or f"A rule of your own, on {event.__name__}"
-        self.rule = base.Rule(name, default, part, summary, problem=self.text, harm="", response="", advice="")
-        self.calls = record.Tally(self.note, growth=2)
-        self.failure = ""
-
-    def find(self, event: Event) -> list[base.Fault]:
-        self.calls.add()
-        found = self.function(event)
-        if isinstance(found, Fault) or not isinstance(found, Iterable) or isinstance(found, str):
-            found = [found]
-        return [self._completed(each, event) for each in found if each is not None and each is not False]
+        self.rule = Rule(name, default, _PARTS[event], summary, problem=self.text, harm="", response="", advice="")
+        self.check = Check(self.rule, event, self._find, needs=_WHOLE_SETUP if event is Setup else frozenset())
+        self.calls = record.Tally(self._record, growth=2)
 
     def state(self) -> tuple[Literal["waiting", "active", "skipped", "failed"], str]:
         if settings.active is None:
             return "skipped", "rlguard is off"
-        if self.failure:
-            return "failed", self.failure
+        if self.check.failure:
+            return "failed", self.check.failure
         if not settings.active.is_on(self.name):
             return "skipped", "it is switched off"
         return ("active", "") if self.calls.count else ("waiting", f"this process has had no {self.event.__name__}")
 
-    def note(self, calls: int) -> None:
-        state = "failed" if self.failure else "active"
-        name = f"{self.name}@{self.target}"
-        record.write(
-            "guard", id=name, target=self.name, rules=[self.name], state=state, reason=self.failure, calls=calls
-        )
+    def _find(self, original: Event) -> list[Fault]:
+        self.calls.add()
+        # The rule gets its own copy, so that not even a write to its __dict__ reaches another rule.
+        event = type(original)(**{name: functools.partial(getattr, original, name) for name in original._given})
+        found = self.function(event)
+        if isinstance(found, OwnFault) or not isinstance(found, Iterable) or isinstance(found, str):
+            found = [found]
+        return [self._completed(each, event) for each in found if each is not None and each is not False]
 
-    def _completed(self, fault: object, event: Event) -> base.Fault:
-        if not isinstance(fault, Fault):
+    def _record(self, calls: int) -> None:
+        name = f"{self.name}@{self.target}"
+        record.write("guard", id=name, target=self.name, rules=[self.name], state="active", reason="", calls=calls)
+
+    def _completed(self, fault: object, event: Event) -> Fault:
+        if not isinstance(fault, OwnFault):
             raise Misuse(f"it returned a {type(fault).__name__}, not an rlguard.Fault or None")
         size = event.size if fault.rows else None
         if size is not None and not all(0 <= row < size for row in fault.rows):
             raise Misuse(f"its fault names a row that is not among the event's {size}")
-        return base.Fault(
+        return Fault(
             self.rule,
             what=fault.what,
             cause=fault.cause,
@@ -108,16 +106,18 @@ def rule(name: str, on: type[Event], default: Literal["warn", "raise"] = "warn")
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ValueError(f"a rule's name is your own prefix, a slash and a name, in lower case, not {name!r}")
-    if not any(on is event for event in _EVENTS):
+    if not any(on is event for event in _PARTS):
         raise ValueError(f"on= takes rlguard.Setup, rlguard.Tokens, rlguard.Rollouts or rlguard.Step, not {on!r}")
     if default not in ("warn", "raise"):
         raise ValueError(f"default= takes 'warn' or 'raise', not {default!r}: a rule of your own makes no repairs")
 
     def declare(function: F) -> F:
+        global edition
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise ValueError(f"the rule {name} must be a plain function, and not async")
         # A notebook's cell may run again, and a file be loaded both by its name and by its path.
         _declared[name, on, _name_of(function)] = OwnRule(name, on, default, function)
+        edition += 1
         return function
 
     return declare
@@ -129,10 +129,18 @@ def in_use() -> list[OwnRule]:
     return [each for each in list(_declared.values()) if not each.plugin or each.plugin in named]
 
 
-def listening(kind: type[Event]) -> list[OwnRule]:
-    if not _declared or (active := settings.active) is None:
-        return []
-    return [each for each in in_use() if each.event is kind and not each.failure and active.is_on(each.name)]
+def checks_of(kind: type[Event]) -> list[Check]:
+    """Return the checks of the users' rules that are on for this kind of event."""
+    active = settings.active
+    return [each.check for each in in_use() if each.event is kind and active and active.is_on(each.name)]
+
+
+def describe_failure(error: BaseException) -> str:
+    """Give a rule's error by its type and place only, as its text may quote training data."""
+    place = log.users_place(error)
+    if isinstance(error, (Misuse, ReadOnly)):
+        return f"{error}, at {place}" if place else str(error)
+    return f"{type(error).__name__} at {place or 'its call'}, a bug in that rule"
 
 
 def restart_counts() -> None:
@@ -144,7 +152,7 @@ def reset() -> None:
     """The declarations stay, as a module is not imported twice."""
     restart_counts()
     for each in list(_declared.values()):
-        each.failure = ""
+        each.check.failure = ""
 
 
 def _name_of(function: object) -> str:

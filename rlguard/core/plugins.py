@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable
 
 from rlguard.core import own_rules, settings, signals
-from rlguard.core.host import Host
+from rlguard.core.channel import Channel
 from rlguard.output import log, record
 
 GROUP = "rlguard"
@@ -26,19 +26,19 @@ _tried: dict[str, str] = {}
 loaded_under: settings.Settings | None = None
 
 
-def load(host: Host | None = None) -> None:
+def load(channel: Channel | None = None) -> None:
     global loaded_under
     active = settings.active
     if active is None or active is loaded_under:
         return
     loaded_under = active
-    _try("the installed plug-ins", _INSTALLED, functools.partial(_load_installed, host), host)
+    _try("the installed plug-ins", _INSTALLED, functools.partial(_load_installed, channel), channel)
     for name in active.plugins:
         _try(
             f"the plug-in {name}",
             name,
             functools.partial(_run_file if settings.is_path(name) else importlib.import_module, name),
-            host,
+            channel,
         )
 
 
@@ -71,12 +71,12 @@ def _entry_points() -> "list[importlib.metadata.EntryPoint]":
     return list(importlib.metadata.entry_points(group=GROUP))
 
 
-def _load_installed(host: Host | None) -> None:
+def _load_installed(channel: Channel | None) -> None:
     for entry in _entry_points():
-        _try(f"the plug-in {entry.value}", _INSTALLED, entry.load, host)
+        _try(f"the plug-in {entry.value}", _INSTALLED, entry.load, channel)
 
 
-def _try(label: str, plugin: str, action: Callable[[], object], host: Host | None) -> None:
+def _try(label: str, plugin: str, action: Callable[[], object], channel: Channel | None) -> None:
     if label in _tried:
         return
     _tried[label], before = "", set(own_rules.in_use())
@@ -87,9 +87,9 @@ def _try(label: str, plugin: str, action: Callable[[], object], host: Host | Non
         signals.pass_on(error)
         reason = _tried[label] = _describe(error)
         kept = sorted({each.name for each in set(own_rules.in_use()) - before})
-        record.write("guard", id=label, target=label, rules=[], state="failed", reason=reason, calls=0)
+        record.failure(label, reason)
         rest = f"Of its rules, only {', '.join(kept)} will be checked." if kept else "Its rules are not checked."
-        (host or Host()).notice(f"cannot load {label}: {reason}. {rest}")
+        log.notice(f"cannot load {label}: {reason}. {rest}", channel)
     finally:
         own_rules.loading.reset(token)
 
@@ -108,4 +108,5 @@ def _describe(error: BaseException) -> str:
     """No batch has reached the plug-in, so the error's text is safe to show."""
     place = log.users_place(error)
     text = str(error).strip().partition("\n")[0][:300].rstrip(".")
-    return f"{type(error).__name__}{f' at {place}' * bool(place)}{f': {text}' * bool(text)}"
+    kind = f"{type(error).__name__} at {place}" if place else type(error).__name__
+    return f"{kind}: {text}" if text else kind

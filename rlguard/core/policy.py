@@ -10,12 +10,12 @@ from typing import Any
 
 from rlguard import supported
 from rlguard.core import causes, rehearsal, repairing, settings, signals
+from rlguard.core.channel import Channel
 from rlguard.core.errors import GuardError
-from rlguard.core.host import Host
-from rlguard.core.runs import Run
-from rlguard.events import Event
+from rlguard.core.run_state import RunState
+from rlguard.events import Dataset, Event, Source
 from rlguard.output import dashboard, evidence, ledger, log, wording
-from rlguard.rules.base import Fault, Source
+from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Repair
 
 _UNCHANGED = "none; nothing was changed"
@@ -28,11 +28,10 @@ class Scene:
     """Where a fault was found."""
 
     place: str
-    run: Run
-    host: Host
+    run: RunState
+    event: Event | None = None
     seconds: float = 0.0
     """How long the guarded call has taken, which shows how far apart the ranks may be."""
-    event: Event | None = None
     source: Source | None = None
     """The hook's way to the rows of its faults."""
 
@@ -47,7 +46,8 @@ class _Description:
     made: tuple[str, dict[str, Any]] | None = None
 
     def __call__(self) -> tuple[str, dict[str, Any]]:
-        self.made = self.made or wording.describe(self.fault, self.scene.place, self.scene.event, self.outcome)
+        scene = self.scene
+        self.made = self.made or wording.describe(self.fault, scene.place, scene.run.phase, scene.event, self.outcome)
         return self.made
 
 
@@ -75,21 +75,20 @@ def action_for(fault: Fault, active: settings.Settings) -> str:
 
 def judge(fault: Fault, scene: Scene, action: str = "") -> bool:
     """Repair, warn or raise, as the settings say unless an `action` is given. True if repaired."""
-    if fault.rows_are_gone:
-        scene.run.lost["framework"] += len(fault.rows)
+    if fault.fate == "dropped":
+        scene.run.census.removed["framework"] += len(fault.rows)
     action = action or (action_for(fault, settings.active) if settings.active else "off")
     if fault.fate and action != "off":
         scene.run.census.add(fault)
-    if fault.symptom:
-        fault = causes.traced(fault, scene.run, scene.host)
+    fault = causes.traced(fault, scene.run.notes)
     if action == "raise":
         message = _report(fault, scene, action, "stopped the run")()[0]
         rehearsal.end("stop")
         raise GuardError(message, rule=fault.rule.name)
-    if action == "fix" and fault.repair:
+    if action == "fix" and isinstance(fault.repair, Repair):
         return _repair(fault, fault.repair, scene)
     if action != "off":
-        causes.note(fault, fault.explains, scene.run, scene.host)
+        causes.note(fault, fault.chain.explains, scene.run.notes)
         _report(fault, scene, "warn", _why_unchanged(fault))
     return False
 
@@ -121,9 +120,9 @@ def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
         else:
             repairing.apply(edits)
             repaired, outcome = True, repair.done
-            causes.note(fault, fault.leaves, scene.run, scene.host)
+            causes.note(fault, fault.chain.leaves, scene.run.notes)
             if repair.drops_rows:
-                scene.run.lost["rlguard"] += len(fault.rows)
+                scene.run.census.removed["rlguard"] += len(fault.rows)
     except repairing.OriginalFailed as error:
         signals.pass_on(error)
     finally:
@@ -132,8 +131,8 @@ def _repair(fault: Fault, repair: Repair, scene: Scene) -> bool:
 
 
 def _ranks_agree(fault: Fault, scene: Scene) -> bool:
-    question = f"{fault.rule.name} {fault.dataset_size} {list(fault.rows)}"
-    return scene.host.peers.agree(question, PATIENCE + 2 * scene.seconds)
+    question = f"{fault.rule.name} {fault.of_dataset} {list(fault.rows)}"
+    return scene.run.channel.agree(question, PATIENCE + 2 * scene.seconds)
 
 
 def _would_end_a_search(fault: Fault) -> bool:
@@ -158,17 +157,16 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
         _collected.append(fault)
         return describe
     routine = fault.routine and action != "raise"
-    identity, new = ledger.enter(fault, "" if fault.anywhere else scene.place, action, routine, describe)
-    shared = fault.on_every_rank or fault.dataset_size is not None
+    identity, new = ledger.enter(fault, "" if fault.rule.is_one_finding else scene.place, action, routine, describe)
+    shared = fault.on_every_rank or fault.of_dataset is not None
     if not routine:
         alike = shared or bool(scene.event and scene.event.ranks)
-        dashboard.count(fault.rule.name, fault.times, alike, scene.run, scene.host)
-    if settings.active and settings.active.evidence and (not routine if fault.dataset_size is None else new):
-        evidence.save(fault, identity, scene.event, _source_of(fault, scene), scene.host)
-    if (new or identity not in scene.run.said) and _holds_first_row(fault, scene):
-        scene.run.said.add(identity)
+        dashboard.count(fault.rule.name, len(fault.samples) or 1, alike, scene.run)
+    if settings.active and settings.active.evidence and (not routine if fault.of_dataset is None else new):
+        evidence.save(fault, identity, scene.event, _source_of(fault, scene), scene.run.channel)
+    if _holds_first_row(fault, scene) and (scene.run.once.is_new(identity) or new):
         # A rank that stops must say why.
-        aloud = action == "raise" or _is_this_ranks_to_say(fault, shared, identity, scene.host)
+        aloud = action == "raise" or _is_this_ranks_to_say(fault, shared, identity, scene.run.channel)
         aloud = aloud and not rehearsal.is_read()  # there the checker prints each finding
         level = logging.ERROR if action == "raise" else logging.WARNING
         explained = action != "raise" and causes.KEY in fault.details
@@ -180,18 +178,19 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
     return describe
 
 
-def _is_this_ranks_to_say(fault: Fault, shared: bool, identity: str, host: Host) -> bool:
+def _is_this_ranks_to_say(fault: Fault, shared: bool, identity: str, channel: Channel) -> bool:
     if shared:
-        return host.peers.speaks(identity)
+        return channel.is_first(identity)
     # Any number of ranks may have a user's fault, so the first to come says it.
-    return not fault.rule.is_the_users or host.peers.speaks(identity, rank_0_first=False)
+    return not fault.rule.is_the_users or channel.is_first(identity, rank_0_first=False)
 
 
 def _source_of(fault: Fault, scene: Scene) -> Source | None:
-    if fault.source or scene.event:
-        return fault.source
-    of_a_dataset = fault.rows and fault.dataset_size is not None
-    return scene.run.sources.get(fault.where) if of_a_dataset else scene.source
+    if not isinstance(dataset := scene.event, Dataset):
+        return scene.source
+    if fault.of_dataset and not fault.rows:
+        return None
+    return dataset.evidence or (scene.run.sources.get(dataset.label) if fault.of_dataset else None)
 
 
 def _holds_first_row(fault: Fault, scene: Scene) -> bool:
@@ -199,4 +198,4 @@ def _holds_first_row(fault: Fault, scene: Scene) -> bool:
     ranks = scene.event.ranks if scene.event else None
     if fault.on_every_rank and not fault.rows:
         return True
-    return not ranks or scene.host.peers.rank() in (None, ranks[fault.rows[0] if fault.rows else 0])
+    return not ranks or scene.run.channel.rank() in (None, ranks[fault.rows[0] if fault.rows else 0])

@@ -4,46 +4,29 @@ first backward pass.
 It does not end by an exception, as a `finally` block might save a model. It waits to be killed.
 """
 
-import functools
 import itertools
 import json
 import os
-import re
 import sys
 import time
-import traceback
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any, Literal
 
-from rlguard import supported
 from rlguard.core import settings
 from rlguard.events import Event, Setup, Tokens
 from rlguard.output import record
-from rlguard.patch.watch import ImportWatch
 
 Ending = Literal["step", "stop", "save", "submit"]
 
-_BACKWARD, _OPTIMIZER = "torch.autograd:backward", "torch.optim.optimizer:"
-_ENDINGS: dict[Ending, tuple[str, ...]] = {
-    "step": supported.UPDATES,
-    "save": supported.SAVES,
-    "submit": supported.SUBMITS,
-}
 _LONGEST_WAIT = 120
 """Seconds, in case the checker itself has been killed."""
-_ALLOCATING = re.compile(r"init\w*_optim|dummy_step")
-"""torch, DeepSpeed and Megatron take an empty step to make an optimizer's state, as when they load a checkpoint."""
 MARKER = "checker"
 """A file in the folder, which shows that the checker reads it. Another node has only made a folder of that name."""
 
 _seen: set[str] = set()
 
 
-def arm() -> None:
-    """Apart from the guards, so that it holds also if the command switches rlguard off."""
-    paths = [_BACKWARD, _OPTIMIZER, *itertools.chain(*_ENDINGS.values())]
-    sys.meta_path.insert(0, ImportWatch({path.partition(":")[0] for path in paths}, lambda _: None, _attach))
+def has_seen_a_trainer() -> bool:
+    return "trainer" in _seen
 
 
 def see(event: Event) -> None:
@@ -78,35 +61,6 @@ def end(reason: Ending) -> None:
 def is_read() -> bool:
     """Whether this is a rehearsal whose notes and record reach the checker."""
     return bool(settings.REHEARSAL_FOLDER) and os.path.exists(os.path.join(settings.REHEARSAL_FOLDER or "", MARKER))
-
-
-def _attach(module: ModuleType, name: str) -> None:
-    if f"{name}:" == _OPTIMIZER:
-        module.register_optimizer_step_pre_hook(_before_optimizer_step)
-    elif _BACKWARD.startswith(f"{name}:"):  # one before any trainer may be part of the model's set-up
-        _put_before(module, _BACKWARD, lambda: end("step") if "trainer" in _seen else None)
-    for reason, paths in _ENDINGS.items():
-        for path in paths:
-            if path.startswith(f"{name}:"):
-                _put_before(module, path, functools.partial(end, reason))
-
-
-def _before_optimizer_step(*_: object) -> None:
-    if not any(_ALLOCATING.search(frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())):
-        end("step")
-
-
-def _put_before(module: ModuleType, path: str, action: Callable[[], None]) -> None:
-    *owners, name = path.partition(":")[2].split(".")
-    owner: Any = functools.reduce(getattr, owners, module)
-    if original := getattr(owner, name, None):
-
-        @functools.wraps(original)
-        def ending(*args: Any, **kwargs: Any) -> Any:
-            action()
-            return original(*args, **kwargs)
-
-        setattr(owner, name, ending)
 
 
 def _pieces(tokens: Tokens) -> list[dict[str, Any]]:

@@ -6,6 +6,8 @@ Loaded at interpreter start, so what only a rare path needs is imported there.
 import os
 import sys
 
+from rlguard.core import once
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Mapping
@@ -24,8 +26,6 @@ _SYNONYMS = {"1": "fix", "true": "fix", "on": "fix", "0": "off", "false": "off"}
 _SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 _COMMA = "%2C"
 """Stands for one in a plug-in's path, as in the folders that Hydra makes."""
-
-_complaints: set[str] = set()
 
 
 class Settings:
@@ -195,8 +195,7 @@ def _absolute(folder: str) -> str | None:
 
 
 def _say(line: str) -> None:
-    if line not in _complaints:
-        _complaints.add(line)
+    if once.IN_THIS_PROCESS.is_new(line):
         try:
             sys.stderr.write(f"{line}\n")
         except (OSError, AttributeError):  # a closed or full stderr must not end the interpreter

@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 from rlguard.core import signals
-from rlguard.core.host import Host
-from rlguard.core.runs import Counts, Run
+from rlguard.core.channel import Channel
+from rlguard.core.run_state import Counts, RunState
 from rlguard.output import log
 
 
@@ -23,31 +23,32 @@ class _Process:
 _own = _Process()
 
 
-def count(rule: str, times: int, alike: bool, run: Run, host: Host) -> None:
-    """`alike` if every rank has this finding, so that it counts once."""
+def count(rule: str, times: int, alike: bool, run: RunState) -> None:
+    """Count a finding. It is `alike` if every rank has this finding, so that it counts once."""
     for counts in (run.counts, _own.counts):
         (counts.alike if alike else counts.apart)[rule] += times
-    share(host)
+    share(run.channel)
 
 
-def follow(run: Run, host: Host) -> None:
+def follow(run: RunState) -> None:
     """For a process with several trainers: start from what is known of this one, and count all that comes next."""
     if _own.run != run.number:
         _own.run, _own.counts = run.number, Counts(run.counts.alike.copy(), run.counts.apart.copy())
         _own.rounds += 1
-        share(host)
+        share(run.channel)
 
 
 def has_own_counts() -> bool:
     return bool(_own.counts.alike or _own.counts.apart)
 
 
-def metrics(host: Host) -> dict[str, int]:
-    topic = f"counts/{_own.rounds}"
-    notes = [*host.peers.shared(topic), *(host.board.under(topic) if host.board else ()), _note()]
+def metrics(channel: Channel) -> dict[str, int]:
+    """Return the job's counts so far, under their names in a dashboard."""
+    # Only rank 0 logs, and a thousand readers would crowd the store.
+    notes = {} if channel.rank() else channel.read_all(_topic().partition("/")[0])
     alike: Counter[str] = Counter()
     apart: Counter[str] = Counter()
-    for note in {note["process"]: note for note in notes}.values():
+    for note in (notes | {_topic(): _note()}).values():
         alike |= Counter(note["alike"])
         apart += Counter(note["apart"])
     return {f"rlguard/{rule}": number for rule, number in sorted((alike + apart).items())}
@@ -58,20 +59,22 @@ def reset(forked: bool = False) -> None:
     _own = _Process(forked)
 
 
-def share(host: Host) -> None:
+def share(channel: Channel) -> None:
     if _own.forked or not has_own_counts():
         return
     try:
-        host.peers.share(f"counts/{_own.rounds}", _note())
-        if host.board:
-            host.board.put(f"counts/{_own.rounds}/{_own.name}", _note())
+        channel.post(_topic(), _note())
     except Exception as error:  # the finding, and a stop, matter more
         signals.pass_on(error)
         log.notice(f"this process's findings are missing from the metrics: {log.describe_bug(error)}")
 
 
 def _note() -> dict[str, Any]:
-    return {"process": _own.name, "alike": _own.counts.alike, "apart": _own.counts.apart}
+    return {"alike": _own.counts.alike, "apart": _own.counts.apart}
+
+
+def _topic() -> str:
+    return f"counts {_own.rounds}/{_own.name}"
 
 
 if hasattr(os, "register_at_fork"):

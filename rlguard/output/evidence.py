@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rlguard.core import settings, signals
-from rlguard.core.host import Host
-from rlguard.events import Event, Rollouts, Tokens
+from rlguard.core.channel import Channel
+from rlguard.events import Event, Rollouts, Source, Tokens
 from rlguard.output import log, record
-from rlguard.rules.base import Fault, Source
+from rlguard.rules.base import Fault
 
 FOLDER = "evidence"
 LIMIT = 5_000_000
@@ -79,7 +79,7 @@ def warn_if_homeless() -> None:
         log.notice("no evidence is saved, as there is no log folder; set RLGUARD_LOG_DIR, or log_dir=")
 
 
-def save(fault: Fault, finding: str, event: Event | None, source: Source | None, host: Host) -> None:
+def save(fault: Fault, finding: str, event: Event | None, source: Source | None, channel: Channel) -> None:
     """Never raises, as the finding may be about to stop the run."""
     folder = settings.active.log_dir if settings.active else None
     warn_if_homeless()
@@ -88,17 +88,17 @@ def save(fault: Fault, finding: str, event: Event | None, source: Source | None,
     key = os.getpid(), folder, fault.rule.name
     file = _files.get(key) or _files.setdefault(key, _File(folder, fault.rule.name))
     try:
-        rank, of_a_dataset = host.peers.rank(), fault.dataset_size is not None
+        rank, of_a_dataset = channel.rank(), fault.of_dataset is not None
         if file.full or (rank and of_a_dataset):  # every rank has the same dataset
             return
         rows = fault.samples or (map(source, fault.rows or [0]) if source else _rows_of(event, fault, rank))
-        limit = LIMIT if of_a_dataset else max(LIMIT // host.peers.size(), _LEAST)
+        limit = LIMIT if of_a_dataset else max(LIMIT // channel.size(), _LEAST)
         file.append((_line(fault.rule.name, finding, {"rank": rank, **row}) for row in rows if row), limit)
     except OSError as error:
         signals.pass_on(error)
         reason = error.strerror or type(error).__name__
         text = f"cannot save evidence in {folder} ({reason}); the guards stay on, but its files will lack rows"
-        record.warn_of_folder(folder, text)
+        log.notice(text, about=folder)
     except Exception as error:
         signals.pass_on(error)
         file.full = True

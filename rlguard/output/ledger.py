@@ -50,7 +50,7 @@ def enter(fault: Fault, place: str, action: str, routine: bool, describe: Descri
     """Count the fault. Returns its id, and whether it is new."""
     key = (fault.rule.name, place, action, routine, fault.identity)
     if known := _entries.get(key):
-        known.tally.add(fault.times)
+        known.tally.add(len(fault.samples) or 1)
         return known.identity, False
     if len(_entries) >= LIMIT:
         key = (*key[:-1], "overflow")
@@ -60,7 +60,7 @@ def enter(fault: Fault, place: str, action: str, routine: bool, describe: Descri
         # The same in every process, so that a report can merge the ranks.
         identity = hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
         _entries.setdefault(key, _Entry(identity, Finding(fault.rule.name, action, message, details, 0), routine))
-    _entries[key].tally.add(fault.times)
+    _entries[key].tally.add(len(fault.samples) or 1)
     return _entries[key].identity, new
 
 

@@ -7,11 +7,12 @@ import sys
 import traceback
 from typing import Any
 
-from rlguard.core import signals
+from rlguard.core import once, signals
+from rlguard.core.channel import Channel
 
 logger = logging.getLogger("rlguard")
 
-_noticed: set[str] = set()
+_notices: list[str] = []
 
 
 class _StderrUnlessHandled(logging.Handler):
@@ -43,19 +44,27 @@ def emit(level: int, message: str) -> None:
     logger.log(level, "%s", message)
 
 
-def notice(text: str) -> None:
-    """Warn, once, about rlguard itself."""
-    if text not in _noticed:
-        _noticed.add(text)
-        emit(logging.WARNING, f"rlguard: {printable(text)}")
+def notice(text: str, channel: Channel | None = None, *, about: str = "") -> None:
+    """Warn about rlguard itself, once for each text or for each thing that it is `about`.
+
+    With a channel, only one of the job's processes says it.
+    """
+    if not once.IN_THIS_PROCESS.is_new(about or text):
+        return
+    _notices.append(text)
+    with signals.suppress(Exception):  # twice is better than never
+        if channel and not channel.is_first_in_the_job(text):
+            return
+    emit(logging.WARNING, f"rlguard: {printable(text)}")
 
 
 def notices() -> list[str]:
-    return list(_noticed)
+    return _notices.copy()
 
 
 def forget_notices() -> None:
-    _noticed.clear()
+    _notices.clear()
+    once.IN_THIS_PROCESS.forget()
 
 
 def printable(line: str) -> str:

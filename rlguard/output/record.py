@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 
 from rlguard._version import __version__
@@ -18,7 +18,6 @@ from rlguard.output.record_file import RecordFile
 FORMAT = 1
 
 _files: dict[tuple[int, str], RecordFile] = {}
-_warned_of: set[str] = set()
 _behind: set["Tally"] = set()
 
 
@@ -72,11 +71,9 @@ def write(event: str, **fields: object) -> None:
         _append(file, _line(event, fields))
 
 
-def warn_of_folder(folder: str, text: str) -> None:
-    """A log folder that cannot be written costs one warning, whatever fails there."""
-    if folder not in _warned_of:
-        _warned_of.add(folder)
-        log.notice(text)
+def failure(what: str, reason: str, rules: Sequence[str] = ()) -> None:
+    """Note that a rule, a plug-in or a rank does not do its work, so that the job's verdict is not `clean`."""
+    write("guard", id=what, target=what, rules=rules, state="failed", reason=reason, calls=0)
 
 
 @atexit.register
@@ -88,19 +85,19 @@ def settle() -> None:
             _append(file)
 
 
-def _folder() -> str | None:
+def folder() -> str | None:
     return settings.active.log_dir if settings.active else None
 
 
 def _current() -> RecordFile | None:
-    folder = _folder()
-    return _files.get((os.getpid(), folder)) if folder else None
+    place = folder()
+    return _files.get((os.getpid(), place)) if place else None
 
 
 def _open() -> RecordFile | None:
-    if (folder := _folder()) is None:
+    if (place := folder()) is None:
         return None
-    _files[os.getpid(), folder] = RecordFile(os.path.join(folder, f"rlguard-{platform.node()}-{_writer()}.jsonl"))
+    _files[os.getpid(), place] = RecordFile(os.path.join(place, f"rlguard-{platform.node()}-{_writer()}.jsonl"))
     _write_start()
     return _current()
 
@@ -139,6 +136,6 @@ def _append(file: RecordFile, *lines: bytes) -> None:
         file.write(*lines)
     except (OSError, ValueError) as error:
         signals.pass_on(error)
-        folder = os.path.dirname(file.path)
+        place = os.path.dirname(file.path)
         also = ", but evidence will be missing" if settings.active and settings.active.evidence else ""
-        warn_of_folder(folder, f"cannot write the record in {folder} ({error}); the guards stay on and try again{also}")
+        log.notice(f"cannot write the record in {place} ({error}); the guards stay on and try again{also}", about=place)

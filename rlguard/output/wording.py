@@ -2,22 +2,26 @@
 
 from typing import Any
 
-from rlguard.events import Event, Setup, Step
+from rlguard.events import Dataset, Event, Setup, Step
 from rlguard.output import log
 from rlguard.rules.base import Fault, numbered
 
 ROWS_KEPT = 20
 
 
-def describe(fault: Fault, place: str, event: Event | None, outcome: str) -> tuple[str, dict[str, Any]]:
+def describe(fault: Fault, place: str, phase: str, event: Event | None, outcome: str) -> tuple[str, dict[str, Any]]:
     details = dict(fault.details)
+    if phase:
+        details.update(phase=phase)
     if fault.rows:
         details.update(affected=len(fault.rows), rows=list(fault.rows[:ROWS_KEPT]))
-    if fault.dataset_size is not None:
-        details.update(dataset_size=fault.dataset_size)
-    rows = [numbered("row", fault.rows)] if event is None else _locate(fault, event, details)
+    if fault.of_dataset is not None:
+        details.update(dataset_size=fault.of_dataset.size)
+    rows = (
+        [numbered("row", fault.rows)] if event is None or isinstance(event, Dataset) else _locate(fault, event, details)
+    )
     lines = {
-        "where": "; ".join(filter(None, [place, fault.where, *rows])),
+        "where": "; ".join(filter(None, [place, phase and f"phase {phase!r}", fault.where, *rows])),
         "cause": fault.cause,
         "action": outcome,
         "fix": fault.fix,

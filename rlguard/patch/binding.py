@@ -3,15 +3,16 @@
 import functools
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from rlguard.core import checks, settings, signals
-from rlguard.core.host import Host
+from rlguard.core.owned import Owned
 from rlguard.events import FieldFailed
 from rlguard.output import log, record
 from rlguard.patch import releases
 from rlguard.patch.call import Call
 from rlguard.patch.guard import Guard, Hook
+from rlguard.patch.host import Host
 from rlguard.patch.targets import Target
 
 State = Literal["waiting", "active", "skipped", "failed"]
@@ -31,6 +32,7 @@ class Unit:
 
     def __init__(self, guard: Guard, package: str, host: Host) -> None:
         self.host = host
+        self.memories: Owned[dict[str, Any]] = Owned()
         self.overridden: dict[Hook, set[int]] = {hook: set() for hook in guard.hooks}
         """The objects whose subclass's override is being guarded right now."""
         self.bindings = [
@@ -38,6 +40,9 @@ class Unit:
         ]
         self.rules = tuple(dict.fromkeys(rule for binding in self.bindings for rule in binding.rules))
         self.emits = {event for hook in guard.hooks for event in hook.emits}
+        declared = (rule.part for hook in guard.hooks for rule in hook.rules)
+        self.parts = sorted({*declared, *(part for event in self.emits for part in event().parts)})
+        """The parts of a run that it helps to watch."""
         self.failure = ""
         self.on_under: settings.Settings | None = None
         """The settings under which it was last found to be on, which spares a healthy call the question."""
@@ -49,7 +54,7 @@ class Unit:
         if active is None or self.failure:
             return False
         needed = not self.rules or any(map(active.is_on, self.rules)) or settings.REHEARSAL_FOLDER
-        if not needed and not (self.emits and checks.has_other_readers(self.emits, active, self.host)):
+        if not needed and not (self.emits and checks.has_other_readers(self.emits, active, self.host.channel)):
             return False
         self.on_under = active
         return True
@@ -63,9 +68,8 @@ class Binding:
         self.hook = hook
         self.target = target
         self.name = f"{hook.name}@{target.path}"
-        self.rules = tuple(
-            dict.fromkeys(rule.name for rule in (*hook.rules, *checks.rules_for(hook.emits, hook.supplies)))
-        )
+        self.rules = tuple(dict.fromkeys(rule.name for rule in (*hook.rules, *checks.rules_on(hook.emits))))
+        """The rules that may judge what it sees."""
         self.state: State = "waiting"
         self.reason = f"{target.module} has not been imported"
         self.calls = record.Tally(self._record, growth=2)
@@ -75,11 +79,6 @@ class Binding:
     @functools.cached_property
     def place(self) -> str:
         return f"{releases.label(self.target.package)}, {self.target.attribute.removesuffix('.__init__')}"
-
-    @property
-    def expected(self) -> bool:
-        """Whether the installed release should have the target."""
-        return self.target.since is not None and releases.is_at_least(self.target.package, self.target.since)
 
     def status(self) -> GuardStatus:
         state, reason = self.state, self.reason
@@ -98,13 +97,13 @@ class Binding:
             self._record(self.calls.count)
 
     def lacks(self, what: str, reason: str) -> None:
-        if not self.expected:
+        if not self.target.is_expected:
             self.become("skipped", f"not in this release: {reason}")
             return
         self.become("failed", reason)
         # Worded alike for all the guards that it affects, so that it is said once.
         log.notice(
-            f"cannot guard {what} in {releases.label(self.target.package)}: {reason}. "
+            f"cannot guard {what} in {releases.label(self.target.home)}: {reason}. "
             "The run goes on without those checks; see `rlguard doctor`."
         )
 
@@ -112,7 +111,7 @@ class Binding:
         signals.pass_on(error)
         if self.unit.failure:
             return
-        self.unit.failure = log.describe_bug((isinstance(error, FieldFailed) and error.__cause__) or error)
+        self.unit.failure = log.describe_bug(error.origin if isinstance(error, FieldFailed) else error)
         self.unit.on_under = None
         self._record(self.calls.count, self.unit.failure)
         log.notice(f"the guard on {self.target.path} stands down and the run goes on without it: {self.unit.failure}")
@@ -124,5 +123,13 @@ class Binding:
     def _record(self, calls: int, failure: str = "") -> None:
         state, reason = ("failed", failure) if failure else (self.state, self.reason)
         record.write(
-            "guard", id=self.name, target=self.target.path, rules=self.rules, state=state, reason=reason, calls=calls
+            "guard",
+            id=self.name,
+            target=self.target.path,
+            rules=[rule.name for rule in self.hook.rules],
+            events=[event.__name__ for event in self.hook.emits],
+            parts=self.unit.parts,
+            state=state,
+            reason=reason,
+            calls=calls,
         )

@@ -7,18 +7,17 @@ import abc
 import inspect
 import sys
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from rlguard.core import runs, settings
-from rlguard.core.host import Peers
+from rlguard.core import settings
 from rlguard.core.repairing import OriginalFailed
-from rlguard.events import RowCount
+from rlguard.core.run import NO_REMEDIES, Remedies, Run
+from rlguard.events import Event, Part
 from rlguard.patch import wrappers
 from rlguard.patch.targets import Target
-from rlguard.rules.base import Fault, Rule, Source
+from rlguard.rules.base import Rule
 from rlguard.rules.repairs import Edits, set_attribute
 
 _KEYWORD_ONLY = sys.maxsize
@@ -114,39 +113,33 @@ class Call(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def peers(self) -> Peers:
-        """The other ranks."""
+    def run(self) -> Run:
+        """The run to which this call belongs."""
 
     @abc.abstractmethod
-    def judge_later(self) -> Callable[[Fault], object]:
-        """A way to report a fault after this call has returned, as from a stream. It can be pickled."""
+    def run_of(self, owner: object) -> Run:
+        """Return the run of another trainer or dataset."""
+
+    @property
+    @abc.abstractmethod
+    def place(self) -> str:
+        """Where a message says that this call was."""
 
     @abc.abstractmethod
-    def metrics(self) -> dict[str, int]:
-        """The job's counts so far, under their names in a dashboard."""
+    def emit(self, event: Event, remedies: Remedies = NO_REMEDIES) -> bool:
+        """Feed the event to the run. Return True if a rule has had one of the remedies applied."""
 
     @abc.abstractmethod
-    def count_for(self, trainer: object) -> None:
-        """From now on the metrics are this trainer's, and not those of an earlier one in the same process."""
+    def begins(self, trainer: object, *parts: Part, in_this_process: bool = False) -> None:
+        """Note that the trainer starts a run with these parts. The job is not clean unless each gets checked."""
 
-    def keep_sources(self, owner: object, sources: Mapping[str, Source]) -> None:
-        """By a fault's `where`: the datasets of that run, for the evidence. They must not refer to the owner."""
-        runs.of(owner).sources.update(sources)
+    @abc.abstractmethod
+    def emit_later(self, **fields: Any) -> Callable[[], object]:
+        """Return a way to emit such a Dataset after this call has returned, as from a stream. It can be pickled."""
 
     @property
     def wants_evidence(self) -> bool:
         return settings.active is not None and settings.active.evidence
-
-    def name_of(self, trainer: object) -> str:
-        """Return what the summary calls that trainer: its class, with a number from the second of that name on."""
-        return runs.name_of(trainer)
-
-    def rows_lost(self, owner: object) -> Counter[str]:
-        return runs.of(owner).lost.copy()
-
-    def row_count(self, owner: object, size: int | None) -> RowCount:
-        """Of the training set of that trainer, or of that dataset, which has `size` rows if none were lost."""
-        return runs.of(owner).census.count(size)
 
     def wants(self, rule: Rule) -> bool:
         """False if the user switched the rule off, so that a costly check can be spared."""

@@ -8,14 +8,15 @@ from contextvars import Token
 from types import TracebackType
 from typing import Any
 
-from rlguard.core import checks, policy, repairing, runs, signals
+from rlguard.core import coverage, policy, repairing, run, signals
 from rlguard.core.errors import GuardError
-from rlguard.core.host import Peers
-from rlguard.output import dashboard, log, record
-from rlguard.patch import crash_notes
+from rlguard.core.owned import can_own
+from rlguard.core.run import NO_REMEDIES, Remedies, Run
+from rlguard.events import Dataset, Event, Part
+from rlguard.patch import crash_notes, reach
 from rlguard.patch.binding import Binding
 from rlguard.patch.call import ArgumentMissing, Call, Site
-from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, Emit, HookBody, Unwatched
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, HookBody
 from rlguard.rules.base import Fault
 from rlguard.rules.repairs import Repair
 
@@ -25,7 +26,7 @@ _DONE = object()
 class Driver(Call):
     _steps: HookBody | None = None
     _proceed: object = _DONE
-    _claimed = False
+    _claimed = _looked = False
     _token: Token[Call | None] | None = None
     _began = 0.0
 
@@ -37,21 +38,33 @@ class Driver(Call):
         self._kwargs = kwargs
 
     def memory(self, owner: object) -> dict[str, Any]:
-        memory: dict[str, Any] = runs.of(owner).memory(self._binding.unit, dict)
-        return memory
+        unit = self._binding.unit
+        return unit.memories.get(owner) or unit.memories.of(owner if can_own(owner) else unit, dict)
 
     @property
-    def peers(self) -> Peers:
-        return self._binding.unit.host.peers
+    def run(self) -> Run:
+        hook = self._binding.hook
+        if hook.inner and self._outer is not None:
+            return self._outer.run
+        return self.run_of(hook.run_of and hook.run_of(self))
 
-    def metrics(self) -> dict[str, int]:
-        return dashboard.metrics(self._binding.unit.host)
+    def run_of(self, owner: object) -> Run:
+        return run.of(owner, self._binding.unit.host.channel)
 
-    def count_for(self, trainer: object) -> None:
-        dashboard.follow(runs.of(trainer), self._binding.unit.host)
+    @property
+    def place(self) -> str:
+        return self._binding.place
 
-    def judge_later(self) -> Callable[[Fault], object]:
-        return _LaterJudge(self._binding, self._run())
+    def begins(self, trainer: object, *parts: Part, in_this_process: bool = False) -> None:
+        reasons = {part: reach.why_unchecked(trainer, part) for part in parts}
+        name = coverage.full_name(type(trainer))
+        self.run_of(trainer).coverage.expect(name, reasons, in_this_process=in_this_process)
+
+    def emit(self, event: Event, remedies: Remedies = NO_REMEDIES) -> bool:
+        return self.run.emit(event, self.place, remedies, self._seconds())
+
+    def emit_later(self, **fields: Any) -> Callable[[], object]:
+        return _LateEvent(self._binding, fields, self.run)
 
     def __enter__(self) -> "Driver":
         binding = self._binding
@@ -65,8 +78,8 @@ class Driver(Call):
         step: Any = _DONE
         try:
             try:
-                self._steps = hook.body(self)
-                step = next(self._steps, _DONE)
+                self._looked, self._steps = True, hook.body(self)
+                step = _DONE if self._steps is None else next(self._steps, _DONE)
             finally:
                 if step is not NOT_OURS:
                     binding.calls.add()
@@ -106,7 +119,7 @@ class Driver(Call):
         if self._proceed is ATTEMPT and self._resume(error) is None:
             return True
         self._close()
-        if self._steps is not None and self._binding.rules and not stop:
+        if self._looked and self._binding.rules and not stop:
             crash_notes.annotate(error, self._site.target.attribute, self._site.parameters, self._args, self._kwargs)
         return False
 
@@ -131,8 +144,8 @@ class Driver(Call):
 
     def _advance(self, step: Any) -> Any:
         """Act on each step from this one on. Returns RUN or ATTEMPT, or _DONE once the hook has ended."""
-        assert self._steps is not None
         while step is not RUN and step is not ATTEMPT and step is not _DONE:
+            assert self._steps is not None
             repaired = step is not None and self._act(step)
             try:
                 step = self._steps.send(repaired)
@@ -140,32 +153,20 @@ class Driver(Call):
                 return _DONE
         return step
 
-    def _act(self, step: Fault | Emit | Unwatched | Repair) -> bool:
-        binding = self._binding
-        scene = policy.Scene(binding.place, self._run(), binding.unit.host)
-        if isinstance(step, Emit):
-            scene.event = step.event
-            return checks.dispatch(step.event, step.remedies, scene)
-        if isinstance(step, Fault):
-            if binding.hook.users_code and not step.users_code and self._error is None:
-                step.users_code = binding.hook.users_code(self)
-            if binding.hook.source:
-                scene.source = functools.partial(binding.hook.source, self)
-            scene.seconds = time.monotonic() - self._began if self._began else 0.0
-            return policy.judge(step, scene)
-        if isinstance(step, Unwatched):
-            _report_unwatched(step, scene)
-            return False
-        if binding.unit.rules:
-            raise TypeError("a check can change the call only through the repair of a fault")
-        repairing.apply(step.plan())
-        return True
-
-    def _run(self) -> runs.Run:
+    def _act(self, step: Fault | Repair) -> bool:
         hook = self._binding.hook
-        if hook.inner and isinstance(self._outer, Driver):
-            return self._outer._run()
-        return runs.of(hook.run_of and hook.run_of(self))
+        if isinstance(step, Repair):
+            if hook.rules or hook.emits:
+                raise TypeError("a check can change the call only through the repair of a fault")
+            repairing.apply(step.plan())
+            return True
+        if hook.users_code and not step.users_code and self._error is None:
+            step.users_code = hook.users_code(self)
+        source = functools.partial(hook.source, self) if hook.source else None
+        return policy.judge(step, policy.Scene(self.place, self.run, None, self._seconds(), source))
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began if self._began else 0.0
 
     def _contain(self, error: Exception) -> None:
         self._close()
@@ -184,31 +185,23 @@ class Driver(Call):
 
 
 @dataclasses.dataclass
-class _LaterJudge:
+class _LateEvent:
     binding: Binding
-    run: runs.Run | None = None
+    fields: dict[str, Any]
+    run: Run | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _LaterJudge, (self.binding,)
+        return _LateEvent, (self.binding, self.fields)
 
-    def __deepcopy__(self, memo: object) -> "_LaterJudge":
+    def __deepcopy__(self, memo: object) -> "_LateEvent":
         return self
 
-    def __call__(self, fault: Fault) -> None:
+    def __call__(self) -> None:
         binding = self.binding
         try:
             if binding.unit.is_on():
-                policy.judge(fault, policy.Scene(binding.place, self.run or runs.of(None), binding.unit.host))
+                (self.run or run.of(None, binding.unit.host.channel)).emit(Dataset(**self.fields), binding.place)
         except GuardError:
             raise
         except Exception as error:
             binding.stand_down(error)
-
-
-def _report_unwatched(unwatched: Unwatched, scene: policy.Scene) -> None:
-    name = f"{unwatched.trainer.__module__}.{unwatched.trainer.__qualname__}"
-    if name not in scene.run.said:
-        scene.run.said.add(name)
-        record.write("unwatched", trainer=name, reason=unwatched.reason)
-        if scene.host.peers.speaks(name):
-            log.notice(f"{name} is only partly guarded: {unwatched.reason}")

@@ -1,15 +1,15 @@
-"""How a guard is declared.
+"""Says how a guard is declared.
 
-A guard has one or more hooks. A hook is a generator function that receives the Call. It yields what it finds (or None),
-and once RUN or ATTEMPT at the point where the original is to run. An adapter is a guard that yields events.
+A guard has one or more hooks. A hook is a function that receives the Call. It can feed events to the call's run with
+`call.emit`, and yield the faults that it finds (or None). To see the outcome, it yields RUN or ATTEMPT at the point
+where the original is to run. An adapter is a guard that only emits events.
 """
 
 import enum
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from rlguard.core.checks import Remedies
 from rlguard.events import Event
 from rlguard.patch.call import Call
 from rlguard.patch.targets import Target
@@ -28,27 +28,13 @@ LOOK = object()
 """From a glance at a result: the hook is needed after all."""
 
 
-@dataclass(slots=True)
-class Emit:
-    event: Event
-    remedies: Remedies = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Unwatched:
-    """A trainer is running, and rlguard cannot see all that it should of it."""
-
-    trainer: type
-    reason: str
-
-
-HookBody: TypeAlias = Generator[Fault | Emit | Unwatched | Repair | Proceed | None, bool, None]
-"""Yielding a fault or an event evaluates to whether a repair was applied.
+HookBody: TypeAlias = Generator[Fault | Repair | Proceed | None, bool, None]
+"""Yielding a fault evaluates to whether a repair was applied.
 
 Only a guard that has no rules may yield a bare Repair. That is how the settings reach other processes.
 """
 
-HookFunction = Callable[[Call], HookBody]
+HookFunction = Callable[[Call], HookBody | None]
 
 
 @dataclass(eq=False)
@@ -57,8 +43,6 @@ class Hook:
     targets: tuple[Target, ...]
     rules: Sequence[Rule] = ()
     emits: Sequence[type[Event]] = ()
-    supplies: Sequence[str] = ()
-    """Of the fields that some check `needs`, those that its events have."""
     reads: Sequence[str] = ()
     """The parameters that the target must have."""
     local_names: Sequence[str] = ()
@@ -102,6 +86,18 @@ class Guard:
             return body
 
         return declare
+
+
+def frame_of(*targets: str | Target, local_names: Sequence[str]) -> Guard:
+    """Declare variables that a hook reads from the frame of a function that it does not wrap.
+
+    A rename upstream then shows as a guard that has failed.
+    """
+    return guard(*targets, local_names=local_names)(only_declares)
+
+
+def only_declares(call: Call) -> None:
+    """Stand for a hook that is never attached."""
 
 
 def guard(*targets: str | Target, **options: Any) -> Callable[[HookFunction], Guard]:

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from rlguard.core import runs, settings, signals
+from rlguard.core import settings, signals
 from rlguard.core.errors import GuardError
-from rlguard.patch import actors, wrappers
+from rlguard.patch import reach, wrappers
 from rlguard.patch.binding import Binding
 from rlguard.patch.call import Site
 from rlguard.patch.driver import Driver
-from rlguard.patch.guard import LOOK
-
-_HOOK = "_rlguard_hook"
+from rlguard.patch.guard import LOOK, only_declares
 
 
 class TargetMissing(Exception):
@@ -24,9 +22,7 @@ class TargetMissing(Exception):
 
 def owner_in(module: ModuleType, binding: Binding) -> type | ModuleType:
     name = binding.target.class_name
-    owner = vars(module).get(name) if name else module
-    if binding.target.remote:
-        owner = actors.class_behind(owner)
+    owner = binding.unit.host.classes.behind(vars(module).get(name)) if name else module
     if not isinstance(owner, (type, ModuleType)):
         raise TargetMissing(f"{module.__name__} has no class {name}")
     return owner
@@ -48,10 +44,14 @@ def patch(owner: type | ModuleType, binding: Binding) -> bool:
     if lacking := [each for each in hook.local_names if not code or each not in code.co_varnames + code.co_cellvars]:
         raise TargetMissing(f"{label} has no local variable {', '.join(lacking)}")
 
+    if hook.body is only_declares:
+        return True
     wrapper = _wrap(owner, binding)
     if isinstance(owner, ModuleType):
         _rebind(found, wrapper)
-    elif hook.subclasses:
+        return True
+    reach.note_guarded(owner, binding)
+    if hook.subclasses:
         for_each_subclass(owner, functools.partial(_wrap_override, binding))
     return True
 
@@ -82,7 +82,7 @@ def subclasses_of(base: type) -> list[type]:
 
 
 def _has_hook(function: Any, binding: Binding) -> bool:
-    return any(wrappers.is_ours(layer) and vars(layer)[_HOOK] == binding.hook.name for layer in wrappers.of(function))
+    return any(wrappers.hook_of(layer) == binding.hook.name for layer in wrappers.of(function))
 
 
 def _wrap_override(binding: Binding, cls: type) -> None:
@@ -99,9 +99,7 @@ def _wrap(owner: Any, binding: Binding) -> Any:
     def factory(found: Any) -> Any:
         if isinstance(found, (staticmethod, classmethod)):
             return type(found)(_wrapper(found.__func__, binding))
-        if actors.is_sent_to_workers(owner):
-            return actors.portable(found, functools.partial(_wrapper, binding=binding))
-        return _wrapper(found, binding)
+        return binding.unit.host.classes.wrapped(owner, found, functools.partial(_wrapper, binding=binding))
 
     return replace(owner, binding.target.function_name, factory)
 
@@ -116,11 +114,13 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
             return original(*args, **kwargs)
         if (outer := unit.under_way.get()) is None and hook.inner:
             return original(*args, **kwargs)
-        if hook.needs_memory and not runs.remembers(args[0] if args else None, unit, hook.needs_memory):
+        if hook.needs_memory and ((args and unit.memories.get(args[0])) or {}).get(hook.needs_memory) is None:
             binding.foreign_calls += 1
             return original(*args, **kwargs)
         try:
             glance = hook.fast_path and hook.fast_path(args, outer)
+        except GuardError:
+            raise
         except Exception as error:  # unusual arguments are for the hook to look at
             signals.pass_on(error)
             glance = False
@@ -155,7 +155,7 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
         return call._result
 
     wrapper = functools.wraps(original)(guarded_async if inspect.iscoroutinefunction(original) else guarded)
-    vars(wrapper).update({"__signature__": inspect.signature(original), _HOOK: binding.hook.name})
+    vars(wrapper).update({"__signature__": inspect.signature(original), wrappers.HOOK: binding.hook.name})
     return wrapper
 
 

@@ -9,12 +9,12 @@ import sys
 from types import ModuleType
 
 from rlguard import supported
-from rlguard.core import checks, own_rules, plugins, runs
-from rlguard.core.host import Host
+from rlguard.core import checks, own_rules, plugins, run
 from rlguard.output import dashboard, evidence
 from rlguard.patch import copies, patching, releases
 from rlguard.patch.binding import Binding, Unit
 from rlguard.patch.guard import Guard
+from rlguard.patch.host import Host
 from rlguard.patch.watch import ImportWatch
 
 _LATE = "installed late: a reference that an object stored before install() is not guarded"
@@ -42,7 +42,7 @@ def arm(package: str, watch: ImportWatch, late: bool) -> None:
         watch.names.add(name)
         if sys.modules.get(name) is not None and not watch.defer_if_unfinished(name):
             _attach(package, sys.modules[name], name, late)
-    _host_of(package).peers.join()
+    _host_of(package).channel.join()
 
 
 def arm_late(package: str, watch: ImportWatch) -> None:
@@ -61,9 +61,11 @@ def reset() -> None:
     for binding in _every_loaded_binding():
         binding.restart_counts()
         binding.unit.failure = ""
+        binding.unit.memories.clear()
+        binding.unit.host.channel.forget()
     for part in (checks, own_rules, plugins, dashboard, evidence):
         part.reset()
-    runs.clear()
+    run.clear()
 
 
 def _attach(package: str, module: ModuleType, name: str, late: bool) -> None:
@@ -116,6 +118,7 @@ def _is_namesake(package: str) -> bool:
     )
 
 
+@functools.cache
 def _host_of(package: str) -> Host:
     return next((each for each in _declared_in(supported.PACKAGES[package]) if isinstance(each, Host)), Host())
 
@@ -129,7 +132,8 @@ def _base_of_copies(package: str) -> list[str]:
 def _declared_in(home: str) -> list[Guard | Host]:
     modules = [importlib.import_module(home)]
     for found in pkgutil.iter_modules(getattr(modules[0], "__path__", []), f"{home}."):
-        modules.append(importlib.import_module(found.name))
+        if not found.name.rpartition(".")[2].startswith("_"):  # helpers declare nothing, and load when they are needed
+            modules.append(importlib.import_module(found.name))
     return [value for module in modules for value in vars(module).values() if isinstance(value, (Guard, Host))]
 
 

@@ -1,21 +1,21 @@
-"""Names a function of a framework."""
+"""Names a function of a package, and the releases that are known to have it."""
 
 from dataclasses import dataclass
+
+from rlguard.patch import releases
 
 
 @dataclass(frozen=True)
 class Target:
-    path: str
-    """module:function or module:Class.method"""
-    since: str | None = "0"
-    """From this release on, a missing target is a warning. None: only some releases have it.
+    """The releases never decide whether to attach. They decide whether a target that is missing is a failure."""
 
-    It never decides whether to attach.
-    """
+    path: str
+    """It has the form module:function or module:Class.method."""
+    since: str = "0"
+    through: str | None = None
+    """This is the last release that is known to have it, if a later one has removed it."""
     framework: str = ""
     """The package that the guard serves, where the target lives in another."""
-    remote: bool = False
-    """The class may have been decorated with `@ray.remote`."""
 
     @property
     def module(self) -> str:
@@ -34,5 +34,15 @@ class Target:
         return self.attribute.rpartition(".")[2]
 
     @property
+    def home(self) -> str:
+        """The package in which it lives, and whose releases count."""
+        return self.module.partition(".")[0]
+
+    @property
     def package(self) -> str:
-        return self.framework or self.module.partition(".")[0]
+        return self.framework or self.home
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether the installed release should have it."""
+        return releases.is_at_least(self.home, self.since) and releases.is_at_most(self.home, self.through)

@@ -3,6 +3,7 @@
 from types import FunctionType
 from typing import Any
 
+HOOK = "_rlguard_hook"
 _DEEPEST = 100
 """A mock has a `__wrapped__` at any depth."""
 
@@ -21,5 +22,10 @@ def home(layer: Any) -> str:
     return str(layer.__globals__.get("__name__", "")) if type(layer) is FunctionType else ""
 
 
+def hook_of(layer: Any) -> str:
+    """Return the name of the hook that this wrapper runs, or ''. Another's wrapper may have copied that attribute."""
+    return str(vars(layer).get(HOOK, "")) if home(layer).startswith("rlguard.") else ""
+
+
 def is_ours(layer: Any) -> bool:
-    return home(layer) in ("rlguard.patch.patching", "rlguard.patch.actors")
+    return bool(hook_of(layer))

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from rlguard.adapters.datasets._cells import TO_MESSAGES
 from rlguard.core.errors import InputError
 from rlguard.preflight.job import PROMPTS_ONLY, Job
 from rlguard.rules.base import quoted
-from rlguard.rules.data.malformed_row import TO_MESSAGES
 
 _VERL_ANSWERS = ("response", "answer", "completion")
 

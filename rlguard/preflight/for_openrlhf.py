@@ -7,6 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlguard.adapters.openrlhf import _prompt_limit
+from rlguard.core.channel import Channel
+from rlguard.core.run import Run
 from rlguard.preflight.job import Job, Prepare
 from rlguard.rules.base import Fault
 
@@ -27,8 +29,9 @@ def preparer(job: Job, roles: dict[str, str], tokenizer: Any, scratch: Path) -> 
         if job.kind == "ppo":
             prompts = PromptDataset(table, tokenizer, strategy, job.input_template)
             # In a run, that is checked once DeepSpeed is up and the loader is made.
-            fault = _prompt_limit.survey(prompts, SimpleNamespace(**{_limit_setting(): length}))
-            return [fault] if fault else []
+            limit = SimpleNamespace(**{_limit_setting(): length})
+            Run(Channel()).emit(_prompt_limit.survey(prompts, limit), "rlguard check")
+            return []
         if job.kind == "sft":
             template = _SFT_TEMPLATE if job.input_template is None else job.input_template
             SFTDataset(table, tokenizer, length, strategy, template, num_processors=None, multiturn=job.multiturn)

@@ -43,7 +43,7 @@ class _Tally:
         rows = [numbers[row] for row in fault.rows if numbers[row] not in self.rules]
         if fault.fate == "cut":
             self.cut.update(rows)
-        elif fault.fate == "lost" and rows:
+        elif fault.fate in ("dropped", "useless") and rows:
             # A shard that lost every row is no empty dataset.
             rule = (dropped_rows.RULE if fault.rule is empty_dataset.RULE else fault.rule).name
             self.rules |= dict.fromkeys(rows, rule)

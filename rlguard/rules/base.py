@@ -3,17 +3,12 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from rlguard.events import Event
+from rlguard.events import Event, Part
 from rlguard.rules.repairs import Repair, Request
 
 Action = Literal["warn", "fix", "raise"]
-EVAL_SET = "eval set"
-"""How a fault's `where` begins if its rows are not for training."""
-Source = Callable[[int], Mapping[str, Any] | None]
-"""For the evidence: from a row's number to its columns there, such as `text`."""
-Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +26,27 @@ class Rule:
     """Addresses of the upstream reports."""
     lossless: bool = False
     """The repair keeps every value and every row, so strict mode applies it too."""
+    is_one_finding: bool = False
+    """Its fault is the same finding at whichever place it is seen."""
 
     @property
     def is_the_users(self) -> bool:
         return "/" in self.name
 
     def on(
-        self, event: type[Event], remembers: Callable[[], Any] | None = None, *, needs: str = "", first: bool = False
+        self,
+        event: type[Event],
+        remembers: Callable[[], Any] | None = None,
+        *,
+        needs: Iterable[str] = (),
+        first: bool = False,
     ) -> "Callable[[Find], Check]":
         """Declares a function as this rule's check of every such event, in every framework.
 
         It gets the event, and with `remembers` also an object made by that function, one for each run. With `needs`,
-        it gets only events that have that field. A check that may explain another's fault goes `first`.
+        it gets only events that have those fields. A check that may explain another's fault goes `first`.
         """
-        return lambda find: Check(self, event, find, remembers, needs, first)
+        return lambda find: Check(self, event, find, remembers, frozenset(needs), first)
 
 
 class Symptom(enum.Enum):
@@ -58,6 +60,31 @@ class Symptom(enum.Enum):
     NO_STOP = enum.auto()
 
 
+class Chain(NamedTuple):
+    """Links a fault to those of other rules, so that the user is told of the deepest cause."""
+
+    explains: Sequence[Symptom] = ()
+    """These follow from the fault, unless it is repaired."""
+    leaves: Sequence[Symptom] = ()
+    """These follow from it even then."""
+    symptom: Symptom | None = None
+    """The fault is itself this symptom."""
+    since: float = 0.0
+    """When the symptom was last absent, by time.time(). A fault from before then does not explain it."""
+
+
+Fate = Literal["", "dropped", "useless", "cut", "restored"]
+"""Useless rows teach nothing, and the framework keeps them. Restored ones were taken for useless, and are not."""
+
+
+class Share(NamedTuple):
+    """Marks a fault that is about a whole dataset, which every rank sees alike."""
+
+    size: int
+    complete: bool = True
+    """False if the search for such rows ended early."""
+
+
 @dataclasses.dataclass(slots=True)
 class Fault:
     """One thing that is wrong. Its text holds numbers, shapes and names of settings, never training data."""
@@ -69,48 +96,31 @@ class Fault:
     where: str = ""
     rows: Sequence[int] = ()
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
     default: Action | None = None
-    """Where this case calls for another action than the rule's own."""
-    repair: Repair | None = None
-    request: Request | None = None
-    """How an event's rule asks for a repair."""
+    """This case calls for another action than the rule's own."""
+    repair: Repair | Request | None = None
+    """A rule that judges an event can only request a repair, which the adapter may be able to make."""
     users_code: str = ""
     """The user's own code that comes after what was seen, if any. The default action is then a warning."""
     held_back: str = ""
     """Any other reason why its repair would do harm here. The default action is then a warning."""
-    dataset_size: int | None = None
-    """Set where the fault is about a whole dataset, which every rank sees alike."""
-    on_every_rank: bool = False
-    """Any other fault that all ranks find alike, so that one of them prints it."""
-    rows_are_gone: bool = False
-    """The framework has removed them from the dataset."""
-    fate: Literal["", "lost", "cut", "restored"] = ""
-    """What becomes of those rows of the dataset. Lost rows are dropped, or teach nothing."""
-    source: Source | None = None
-    """Where its rows are neither the event's nor those that the hook or the run knows."""
-    samples: Sequence[Mapping[str, Any]] = ()
-    """Their columns in the evidence, for rollouts that never became rows of a batch."""
-    complete: bool = True
-    """False if the search for such rows ended early."""
+
     variant: str = ""
-    """Tells apart faults at one place that are no repeats of each other."""
-    anywhere: bool = False
-    """It is the same finding at whichever place it is seen."""
+    """It tells apart faults at one place that are no repeats of each other."""
     routine: bool = False
-    """Counted but not printed."""
-    times: int = 1
-    """How much it adds to the count, where one fault stands for several samples."""
-    explains: Sequence[Symptom] = ()
-    """What follows from it, unless it is repaired."""
-    leaves: Sequence[Symptom] = ()
-    """What follows from it even then."""
-    symptom: Symptom | None = None
-    since: float = 0.0
-    """When the symptom was last absent, by time.time(). A fault from before then does not explain it."""
+    """It is counted but not printed."""
+    on_every_rank: bool = False
+    """All ranks find it alike, so one of them prints it."""
+    samples: Sequence[Mapping[str, Any]] = ()
+    """It stands for these rollouts, which never became rows. Each counts once, and has its columns in the evidence."""
+    of_dataset: Share | None = None
+    fate: Fate = ""
+    chain: Chain = Chain()  # noqa: RUF009 (it is immutable)
 
     @property
     def identity(self) -> str:
-        if self.dataset_size is None:
+        if self.of_dataset is None:
             return self.variant
         return f"{self.what} {self.where} {self.cause} {numbered('row', self.rows)} {sum(self.rows)}"
 
@@ -134,14 +144,18 @@ class Withdrawn:
 Find = Callable[..., Iterable[Fault | Verified | Withdrawn]]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Check:
+    """One rule's function for one kind of event. See `Rule.on`."""
+
     rule: Rule
     event: type[Event]
     find: Find
-    remembers: Callable[[], Any] | None
-    needs: str = ""
+    remembers: Callable[[], Any] | None = None
+    needs: frozenset[str] = frozenset()
     first: bool = False
+    failure: str = ""
+    """Why it has stood down in this process."""
 
 
 def listing(items: Sequence[object], shown: int = 3) -> str:

@@ -46,6 +46,8 @@ class Remedy(enum.Enum):
 
     LEAVE_OUT = "these rows get no advantage, and the others what they would get without them"
     ZERO = "these rows' advantages become 0"
+    DROP = "these rows are taken out of the dataset"
+    BUILD_EMPTY = "a dataset of no rows is made, where the framework has crashed on it"
     SKIP = "the optimizer leaves this step's update out"
 
 

@@ -1,4 +1,4 @@
-"""A marker beside a run's checkpoints, which says which pairs the run has dropped.
+"""Drops a dataset's identical pairs, and leaves a marker beside the run's checkpoints that says which they were.
 
 A resumed run finds its place in the data by counting rows, so it needs exactly the rows that it had before.
 """
@@ -12,12 +12,28 @@ from pathlib import Path
 from typing import Any
 
 from rlguard.core import signals
+from rlguard.events import Dataset, Reason
 from rlguard.output import log
+from rlguard.patch.call import Call
+from rlguard.rules.repairs import Plan, Remedy
 
 _PREFIX = "_rlguard_dropped_pairs_"
 """transformers does not upload a file whose name starts with an underscore."""
 _TAIL = 2**16
 """Bytes. A file of torch's ends on the checksums of its tensors, and a trainer's state on its latest numbers."""
+
+
+def emit(call: Call, pairs: Dataset, drop: Plan | None) -> bool:
+    """Return whether the pairs were dropped. If no row is then left, the rules hear of that too."""
+    if not call.emit(pairs, {Remedy.DROP: lambda _: drop()} if drop else {}):
+        return False
+    if len(pairs.identical) == pairs.length:
+        groups: dict[Reason, list[int]] = {}
+        for row, reason in pairs.identical.items():
+            groups.setdefault(reason, []).append(row)
+        kept = {name: getattr(pairs, name) for name in ("label", "numbering", "length", "is_needed")}
+        call.emit(Dataset(**kept, dropped=groups, dropped_by_rlguard=True))
+    return True
 
 
 def leave_marker(state_file: Path, size: int, rows: Sequence[int]) -> None:

@@ -6,12 +6,13 @@ tokenisation, and is not misled by packing or unpairing before or after it.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlguard.adapters.datasets import _tables
+from rlguard.events import Reason
 from rlguard.patch import patching, wrappers
 
 OnStreamDrop = Callable[[], object]
@@ -27,6 +28,14 @@ class Filtered:
     def dropped(self) -> list[int]:
         return [] if len(self.after) == len(self.before) else list((~self._survives()).nonzero()[0].tolist())
 
+    def by_reason(self, reasons: Callable[[Any], Iterable[Reason]]) -> dict[Reason, list[int]]:
+        """`reasons` gets a table of the dropped rows, and gives one for each."""
+        groups: dict[Reason, list[int]] = {}
+        found = reasons(self.before.select(self.dropped)) if self.dropped else ()
+        for row, reason in zip(self.dropped, found, strict=False):
+            groups.setdefault(reason, []).append(row)
+        return groups
+
     def source_rows(self, rows: list[int]) -> list[int]:
         """Row numbers after the filter, as row numbers before it."""
         return list(self._survives().nonzero()[0][rows].tolist()) if rows and self.dropped else rows
@@ -35,6 +44,10 @@ class Filtered:
         import numpy as np
 
         return np.isin(_tables.positions(self.before), _tables.positions(self.after))
+
+
+def too_long(part: str, setting: str, limit: object) -> Reason:
+    return Reason(f"{part} is too long for {setting}={limit}", f"raise {setting}")
 
 
 def source_rows(filters: list[Filtered], rows: list[int], size: int) -> list[int]:

@@ -4,14 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlguard.adapters.datasets import _tables
+from rlguard.events import Source
 from rlguard.output.evidence import decode
-from rlguard.rules.base import Fault, Source
-
-
-def shown(fault: Fault | None, source: Source) -> Fault | None:
-    if fault:
-        fault.source = source
-    return fault
 
 
 def table(rows: Any, tokenizer: Any = None) -> Source:

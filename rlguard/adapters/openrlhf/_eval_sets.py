@@ -1,10 +1,11 @@
 """Tells an eval set from a training set while it is built. OpenRLHF makes both with the same call."""
 
 import re
+from typing import Any
 
 from rlguard.adapters.datasets import _tables
+from rlguard.events import EVAL_SET, Dataset
 from rlguard.patch.call import Call
-from rlguard.rules.base import EVAL_SET, Fault
 
 _EVAL_NAME = re.compile(r"(^|_)(eval|val|valid|validation)(_|$)", re.IGNORECASE)
 
@@ -17,8 +18,6 @@ def is_being_built(call: Call) -> bool:
     return any(map(_EVAL_NAME.search, names)) and not any("train" in name.lower() for name in names)
 
 
-def labelled(call: Call, fault: Fault | None) -> Fault | None:
-    """Return the fault, which now says so if it is about an eval set."""
-    if fault and is_being_built(call):
-        fault.where = EVAL_SET
-    return fault
+def event(call: Call, length: int, **fields: Any) -> Dataset:
+    """Describe the dataset whose constructor has run."""
+    return Dataset(label=EVAL_SET if is_being_built(call) else "", length=length, **fields)

@@ -14,7 +14,7 @@ def trainers(method: str) -> list[Target]:
     removed = ("kto_trainer:KTOTrainer", "kd_trainer:KDTrainer", "prm_trainer:ProcessRewardModelTrainer")
     return [
         *(Target(f"openrlhf.trainer.{each}.{method}") for each in lasting),
-        *(Target(f"openrlhf.trainer.{each}.{method}", None) for each in removed),
+        *(Target(f"openrlhf.trainer.{each}.{method}", through="0.8.11") for each in removed),
     ]
 
 

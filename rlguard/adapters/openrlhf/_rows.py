@@ -3,13 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-from rlguard.adapters.datasets import _tables
+from rlguard.adapters.datasets import _cells, _tables
 from rlguard.adapters.openrlhf._flags import flag
-from rlguard.rules.base import Fault
-from rlguard.rules.data import malformed_row
+from rlguard.events import BadColumn, Reason
 
 
-def check(
+def bad_columns(
     table: Any,
     columns: dict[str, str],
     *,
@@ -17,7 +16,7 @@ def check(
     strict: Collection[str],
     crashed: bool,
     dropped: Collection[int] = (),
-) -> Fault | None:
+) -> list[BadColumn]:
     """`columns` maps settings to column names. Those in `strict` must hold messages with a chat template,
     and text without one; OpenRLHF converts the others.
 
@@ -26,21 +25,20 @@ def check(
     gone = set(dropped)
     for setting, column in columns.items():
         if column not in table.column_names:
-            return malformed_row.missing_column(column, table.column_names, flag(setting)) if crashed else None
+            return _cells.missing(column, table.column_names, flag(setting)) if crashed else []
         if nulls := [row for row in _tables.null_rows(table, column) if row not in gone]:
-            return malformed_row.found(column, nulls, malformed_row.NULL, len(table))
+            return [BadColumn(column, _cells.NULL, nulls)]
         first = next((cell for cell in _tables.cells(table, column) if cell is not None), "")
         if not chat and (isinstance(first, (list, dict)) or (setting in strict and not isinstance(first, str))):
             fix = f"pass {flag('data.apply_chat_template')} for lists of messages; otherwise make the column text"
-            problem, rows = f"has the type {type(first).__name__}, not str", _tables.without(len(table), list(gone))
-            if malformed_row.is_sharegpt_message(first):
-                problem, fix = malformed_row.SHAREGPT_PAIR, ""
-            return malformed_row.found(column, rows, problem, len(table), fix) if rows else None
+            reason = Reason(f"has the type {type(first).__name__}, not str", fix)
+            reason = _cells.SHAREGPT_PAIR if _cells.is_sharegpt_message(first) else reason
+            return [BadColumn(column, reason, rows)] if (rows := _tables.without(len(table), list(gone))) else []
     for setting, column in columns.items() if chat and crashed else ():
         problems = (
-            None if isinstance(cell, str) and setting not in strict else malformed_row.chat_problem(cell)
+            None if isinstance(cell, str) and setting not in strict else _cells.chat_problem(cell)
             for cell in _tables.cells(table, column)
         )
-        if fault := malformed_row.check_column(column, problems, len(table)):
-            return fault
-    return None
+        if bad := _cells.in_column(column, problems):
+            return bad
+    return []

@@ -7,14 +7,13 @@ from rlguard.adapters.openrlhf._flags import value
 from rlguard.adapters.openrlhf._scored_batch import ScoredBatch, rewards_of
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, Unwatched, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.rules.repairs import Remedy
 
 
 @guard(
     f"{_loop.MAKER}.compute_advantages_and_returns",
     emits=[Rollouts, EarlyRollouts],
-    supplies=["extra_scores"],
     reads=["experiences"],
     run_of=instance,
 )
@@ -28,14 +27,14 @@ def advantages(call: Call) -> HookBody:
     fields = batch.fields()
     remedies = {Remedy.LEAVE_OUT: batch.leave_out, Remedy.ZERO: batch.zero}
     early = batch.rewards()
-    yield Emit(EarlyRollouts(**fields, rewards=early), remedies)
+    call.emit(EarlyRollouts(**fields, rewards=early), remedies)
     yield RUN
     # A KL term in the reward may be a way to learn from the reference model.
     fields |= {"other_signal": fields["kl_in_reward"]}
     fields |= batch.outcome()
     # The length penalties are in now. A repair has logged 0 for what was not finite.
     rewards = [final if math.isfinite(each) else each for each, final in zip(early, batch.rewards(), strict=True)]
-    yield Emit(Rollouts(**fields, rewards=rewards), remedies)
+    call.emit(Rollouts(**fields, rewards=rewards), remedies)
 
 
 @advantages.also(_loop.MAKE_BATCH, run_of=instance)
@@ -43,7 +42,7 @@ def batch_is_made(call: Call) -> HookBody:
     yield RUN
     if not call.memory(call.instance).get("saw a batch"):
         reason = "it makes advantages without OpenRLHF's compute_advantages_and_returns, so no reward is checked"
-        yield Unwatched(type(call.instance), reason)
+        call.run.coverage.cannot_watch(type(call.instance), reason, "rewards")
 
 
 @guard(_loop.EVAL_METRICS, emits=[EarlyRollouts], reads=["eval_dataloader", "samples_list", "n_samples_per_prompt"])
@@ -54,7 +53,7 @@ def evaluation(call: Call) -> HookBody:
         getattr(getattr(call["eval_dataloader"].dataset, "strategy", None), "args", None),
     )
     known = value(args, "reward.remote_url")
-    yield Emit(
+    call.emit(
         EarlyRollouts(
             training=False,
             rewards=[float(sample.rewards) for sample in samples],

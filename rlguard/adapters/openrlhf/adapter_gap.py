@@ -5,19 +5,18 @@ from types import SimpleNamespace
 from rlguard.adapters.openrlhf import _loop
 from rlguard.adapters.openrlhf._flags import value
 from rlguard.adapters.torch import _gap
-from rlguard.events import Step
+from rlguard.events import EngineGap
 from rlguard.patch.call import Call
-from rlguard.patch.guard import Emit, HookBody, guard, instance
+from rlguard.patch.guard import guard, instance
 
 
 @guard(
     f"{_loop.MAKER}.compute_advantages_and_returns",
-    emits=[Step],
-    supplies=["absolute_gap"],
+    emits=[EngineGap],
     reads=["experiences"],
     run_of=instance,
 )
-def gap(call: Call) -> HookBody:
+def gap(call: Call) -> None:
     import torch
 
     parts, args = call["experiences"], call.instance.strategy.args
@@ -25,8 +24,8 @@ def gap(call: Call) -> HookBody:
     if not sides or any(engine is None or actor is None or engine.shape != actor.shape for engine, actor, _ in sides):
         return
     sampling = SimpleNamespace(top_p=value(args, "rollout.top_p"), temperature=value(args, "rollout.temperature"))
-    yield Emit(
-        Step(
+    call.emit(
+        EngineGap(
             step=_loop.step(call),
             **_gap.of_differences(torch.cat([(engine - actor)[mask.bool()] for engine, actor, mask in sides])),
             plain_sampling=_gap.is_plain(sampling),

@@ -7,13 +7,12 @@ from rlguard.adapters.torch import _models
 from rlguard.adapters.transformers import _heads
 from rlguard.events import Setup
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, guard
+from rlguard.patch.guard import RUN, HookBody, guard
 
 
 @guard(
     "openrlhf.models.model:get_llm_for_sequence_regression",
     emits=[Setup],
-    supplies=["reward_heads"],
     reads=["model_type", "init_value_head"],
 )
 def reward_model(call: Call) -> HookBody:
@@ -28,7 +27,7 @@ def reward_model(call: Call) -> HookBody:
     new = fresh or (head.new and (stock or bool(head.unused)))
     names = {"head_name": flag("ds.value_head_prefix"), "train_head": f"drop {flag('ds.lora.rank')}"}
     heads = [dataclasses.replace(head, new=new)]
-    yield Emit(
+    call.emit(
         Setup(reward_models=[model], reward_heads=heads, has_adapter=lambda: _models.has_adapter(model), names=names)
     )
 

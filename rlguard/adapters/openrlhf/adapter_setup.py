@@ -8,7 +8,7 @@ from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.adapters.openrlhf._layout import Layout
 from rlguard.events import Division, Setup
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.rules.data import batch_stride
 from rlguard.rules.lifecycle import zero_steps
 
@@ -22,7 +22,6 @@ def _own_loop(call: Call) -> str:
     _loop.MAKE_LOADER,
     rules=[zero_steps.RULE, batch_stride.RULE],
     emits=[Setup],
-    supplies=["steps", "divisions"],
     reads=["replay_buffer", "batch_size", "shuffle"],
     run_of=instance,
     users_code=_own_loop,
@@ -49,12 +48,12 @@ def prompt_loader(call: Call) -> HookBody:
             flag(f"train.{setting}"),
         )
         yield zero_steps.below_micro_batch(layout.rows, size, 1 if layout.dynamic else layout.ranks["actor"], settings)
-    yield Emit(
+    call.emit(
         Setup(
             tokenizer=getattr(dataset, "tokenizer", None),
             optimizer={"lr": value(args, "actor.adam.lr")},
             dataset_size=len(dataset),
-            rows=call.row_count(dataset, len(dataset)),
+            rows=call.run_of(dataset).census.count(len(dataset)),
             samples_per_row=layout.samples,
             batch_size=layout.batch,
             micro_batch_size=None if layout.dynamic else layout.micro_batch,

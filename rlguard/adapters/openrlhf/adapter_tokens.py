@@ -13,8 +13,8 @@ from rlguard.adapters.transformers._embeddings import LateIds
 from rlguard.core import settings
 from rlguard.events import Setup, Tokens
 from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, Emit, HookBody, guard, instance
-from rlguard.rules.tokens import cut_text, no_loss_tokens, unknown_token
+from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
+from rlguard.rules.tokens import unknown_token
 
 
 @guard(
@@ -29,7 +29,7 @@ def fit(call: Call) -> HookBody:
     if dataset is None:
         return
     size, steps = len(dataset) if isinstance(dataset, Sized) else None, call["num_update_steps_per_epoch"]
-    yield Emit(
+    call.emit(
         Setup(
             model=trainer.model,
             reference_model=getattr(trainer, "ref_model", None),
@@ -37,7 +37,7 @@ def fit(call: Call) -> HookBody:
             optimizer=lambda: _models.settings_of(trainer.optimizer),
             micro_batch_size=value(call["args"], "train.micro_batch_size"),
             dataset_size=size,
-            rows=call.row_count(dataset, size),
+            rows=call.run_of(dataset).census.count(size),
             batch_size=value(call["args"], "train.batch_size"),
             steps=steps * trainer.epochs or None if steps else None,
         )
@@ -48,7 +48,7 @@ def fit(call: Call) -> HookBody:
     yield late.explain(call, trainer.model, _tokenizer(trainer), {})
 
 
-@fit.also(_embeddings.loader("openrlhf"), emits=[Tokens], supplies=["limit", "stop_ids", "unknown_ids"], inner=True)
+@fit.also(_embeddings.loader("openrlhf"), emits=[Tokens], inner=True)
 def batch_is_loaded(call: Call) -> HookBody:
     yield RUN
     if not call.outer or "late" not in call.outer.notes:
@@ -82,13 +82,14 @@ def batch_is_loaded(call: Call) -> HookBody:
         limit=limit,
         cut=[len(row) == limit for row in fields["ids"]],
         # A row that fills the limit need not have been cut, so only the survey says so.
-        surveyed=[cut_text.RULE.name] + [no_loss_tokens.RULE.name] * (not own_rows and not own_collator),
+        cuts_are_known=True,
+        masks_are_known=not own_rows and not own_collator,
         shuffled=getattr(trainer.train_dataloader.sampler, "shuffle", False) is True,
         last=last,
         names=names,
         users_code=own_loss,
     )
-    yield Emit(event)
+    call.emit(event)
 
 
 def _training_set(trainer: Any) -> Any:

@@ -11,11 +11,10 @@ from rlguard.adapters.openrlhf import _eval_sets
 from rlguard.adapters.openrlhf._flags import flag
 from rlguard.adapters.transformers import _templates, _vocabulary
 from rlguard.core import signals
+from rlguard.events import Answer, Cut, Dataset, Limit, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
-from rlguard.rules.base import Fault
-from rlguard.rules.data.dropped_rows import Reason
-from rlguard.rules.tokens import cut_text, stop_token, template_mismatch
+from rlguard.rules.tokens import template_mismatch
 
 _MOST_TRIED = 250
 """OpenRLHF tokenises nothing but the prompts beforehand, so this is all added to the start."""
@@ -25,10 +24,9 @@ _READERS = ("process_data", "__getitem__", "get_loss_mask")
 @guard(
     "openrlhf.datasets.sft_dataset:SFTDataset.__init__",
     "openrlhf.datasets.reward_dataset:RewardDataset.__init__",
-    rules=[cut_text.RULE, stop_token.RULE, template_mismatch.RULE],
+    emits=[Dataset],
     reads=["dataset"],
     run_of=instance,
-    users_code=lambda call: _callers.first_override(call.instance, ("__init__", "collate_fn"), "openrlhf"),
 )
 def answers(call: Call) -> HookBody:
     with _filters.watching("openrlhf") as filters:
@@ -37,16 +35,21 @@ def answers(call: Call) -> HookBody:
     size, tokenizer = len(dataset.prompts), dataset.tokenizer
     if not size or getattr(dataset, "pretrain_mode", False) or _callers.first_override(dataset, _READERS, "openrlhf"):
         return
-    if tokenizer.eos_token is None:
-        yield stop_token.no_eos()
-        return
-    with _vocabulary.left_as_found(tokenizer):
-        numbers = _templates.sample(size) if call.wants(template_mismatch.RULE) and _tables.is_table(table) else []
+    users_code = _callers.first_override(dataset, ("__init__", "collate_fn"), "openrlhf")
+
+    def sample() -> list[Answer]:
+        numbers = _templates.sample(size) if _tables.is_table(table) else []
         sources = zip(numbers, _filters.source_rows(filters, numbers, size), strict=True)
-        sample = [each for row, source in sources for each in _compared(dataset, row, table, source)]
-        found = _too_long(dataset) if call.wants(cut_text.RULE) else _long_rows.Search([], complete=True)
-    yield _eval_sets.labelled(call, template_mismatch.check(sample, size))
-    yield _eval_sets.labelled(call, _cut(dataset, _filters.source_rows(filters, found.rows, size), found.complete))
+        with _vocabulary.left_as_found(tokenizer):
+            return [each for row, source in sources for each in _compared(dataset, row, table, source)]
+
+    def cuts() -> list[Cut]:
+        with _vocabulary.left_as_found(tokenizer):
+            found = _too_long(dataset)
+        return [Cut("row", _filters.source_rows(filters, found.rows, size), _limit(dataset), found.complete)]
+
+    seen = {"has_eos": False} if tokenizer.eos_token is None else {"answers": sample, "cuts": cuts}
+    call.emit(_eval_sets.event(call, size, users_code=users_code, **seen))
 
 
 def _is_pairs(dataset: Any) -> bool:
@@ -76,15 +79,14 @@ def _too_long(dataset: Any) -> _long_rows.Search:
     return _long_rows.search(sizes, limit, is_too_long, _MOST_TRIED)
 
 
-def _cut(dataset: Any, rows: list[int], complete: bool) -> Fault | None:
+def _limit(dataset: Any) -> Limit:
     setting = flag("data.max_len")
     left = getattr(dataset.tokenizer, "truncation_side", "") == "left"
     effect = "OpenRLHF cuts off their " + ("start" if left else "end, and puts EOS where the answer breaks off")
-    limit = cut_text.Limit(dataset.max_length, f"{setting}={dataset.max_length}", effect, f"raise {setting}")
-    return cut_text.in_dataset("row", rows, len(dataset.prompts), limit, complete=complete)
+    return Limit(dataset.max_length, f"{setting}={dataset.max_length}", effect, f"raise {setting}")
 
 
-def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[template_mismatch.Row]:
+def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[Answer]:
     keys = ("prompt_key", "chosen_key", "rejected_key") if _is_pairs(dataset) else ("input_key", "output_key")
     columns = [getattr(dataset, key) for key in keys]
     (cells,) = _tables.rows_of(table, [source], list(dict.fromkeys(filter(None, columns))))
@@ -112,18 +114,12 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[templ
             return template_mismatch.OTHER_PROMPT
         return _templates.why_answers_start_late(tokenizer, template_mismatch.REWRITTEN)
 
-    sides = []
     for answer, chat, ids in zip(own, chats, taught, strict=True):
         said = _templates.answers_in(chat or answer)
         whole = dataset.apply_chat_template(chat, tokenize=False) if chat else answer or ""
         # What the tokenizer itself changes, such as the letter case, is not expected either.
         rendered, text = (_vocabulary.decode(tokenizer, each) for each in (_vocabulary.encode(tokenizer, whole), ids))
-        sides.append(
-            template_mismatch.Row(
-                source, said if getattr(dataset, "multiturn", False) else said[-1:], rendered, text, reason
-            )
-        )
-    yield next((side for side in sides if not side.is_taught), sides[0])
+        yield Answer(source, said if getattr(dataset, "multiturn", False) else said[-1:], rendered, text, reason)
 
 
 def _chat(prompt: Any, answer: Any) -> list[Any]:

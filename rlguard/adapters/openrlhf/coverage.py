@@ -1,21 +1,31 @@
-"""Says so when an OpenRLHF trainer runs and rlguard is not attached to it."""
+"""Notes the parts of each run of OpenRLHF's, and says so if a trainer is none that rlguard is attached to."""
 
 from rlguard.adapters import _callers
+from rlguard.adapters.openrlhf import _loop
 from rlguard.patch import wrappers
 from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, Unwatched, guard, instance
+from rlguard.patch.guard import guard, instance
 
 
 @guard("openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy.optimizer_step", run_of=instance)
-def first_step(call: Call) -> HookBody:
+def first_step(call: Call) -> None:
     """Every trainer comes here, also a copy of one."""
-    cls = type(_callers.nearest_self(call))
-    seen = call.memory(call.instance).setdefault("trainers", set())
-    if cls in seen:
+    trainer = _callers.nearest_self(call)
+    cls = type(trainer)
+    if not call.run.once.is_new(cls):
         return
-    seen.add(cls)
+    if hasattr(trainer, "replay_buffer"):  # a worker of the RL loop
+        call.begins(trainer, "steps")
+    else:
+        call.begins(trainer, "datasets", "batches", "steps")
     if hasattr(cls, "save_logs_and_checkpoints") and not _has_guarded_fit(cls):
-        yield Unwatched(cls, "it derives from none of OpenRLHF's trainers, so its number of steps is not checked")
+        reason = "it derives from none of OpenRLHF's trainers, so its batches and its number of steps are not checked"
+        call.run.coverage.cannot_watch(cls, reason, "batches")
+
+
+@first_step.also(_loop.MAKE_BATCH)
+def rollout_batch(call: Call) -> None:
+    call.begins(call.instance, "datasets", "batches", "generation", "rewards", "steps")
 
 
 def _has_guarded_fit(cls: type) -> bool:

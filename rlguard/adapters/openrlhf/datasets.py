@@ -1,5 +1,6 @@
 """The constructors of RewardDataset, SFTDataset and PromptDataset."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -7,34 +8,32 @@ from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _filters, _tables
 from rlguard.adapters.openrlhf import _eval_sets, _rows
 from rlguard.adapters.openrlhf._flags import flag, value
+from rlguard.events import BadColumn, Dataset, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
-from rlguard.rules.base import Fault
-from rlguard.rules.data import dropped_rows, empty_dataset, malformed_row
-from rlguard.rules.data.dropped_rows import Reason
-from rlguard.rules.repairs import Edits, set_attribute
-
-RULES = [dropped_rows.RULE, empty_dataset.RULE, malformed_row.RULE]
+from rlguard.rules.repairs import Edits, Remedy, set_attribute
 
 
-@guard("openrlhf.datasets.reward_dataset:RewardDataset.__init__", rules=RULES, reads=["dataset"], run_of=instance)
+@guard("openrlhf.datasets.reward_dataset:RewardDataset.__init__", emits=[Dataset], reads=["dataset"], run_of=instance)
 def reward_dataset(call: Call) -> HookBody:
     def reasons(dropped: Any) -> list[Reason]:
         if call.instance.is_dpo:
             return [_long_prompt(call.instance)] * len(dropped)
         return [Reason("the prompt is null", "mend those rows")] * len(dropped)
 
-    def malformed(table: Any, dropped: list[int]) -> Fault | None:
+    def malformed(table: Any, dropped: list[int]) -> list[BadColumn]:
         columns = _columns(call.instance, "prompt_key", "chosen_key", "rejected_key")
         chat = bool(call.instance.apply_chat_template)
         strict = list(columns) if chat else ["data.chosen_key", "data.rejected_key"]
-        return _rows.check(table, columns, chat=chat, strict=strict, crashed=call.error is not None, dropped=dropped)
+        return _rows.bad_columns(
+            table, columns, chat=chat, strict=strict, crashed=call.error is not None, dropped=dropped
+        )
 
     yield from _construct(call, ("prompts", "chosens", "rejects", "extras"), malformed, reasons)
 
 
-@guard("openrlhf.datasets.sft_dataset:SFTDataset.__init__", rules=RULES, reads=["dataset"], run_of=instance)
+@guard("openrlhf.datasets.sft_dataset:SFTDataset.__init__", emits=[Dataset], reads=["dataset"], run_of=instance)
 def sft_dataset(call: Call) -> HookBody:
     dataset = call.instance
 
@@ -50,13 +49,13 @@ def sft_dataset(call: Call) -> HookBody:
     def reasons(dropped: Any) -> list[Reason]:
         return list(map(reason, _tables.cells(dropped, "response"), _tables.cells(dropped, "prompt_ids_len")))
 
-    def malformed(table: Any, dropped: list[int]) -> Fault | None:
+    def malformed(table: Any, dropped: list[int]) -> list[BadColumn]:
         columns = (
             _columns(dataset, "input_key") if dataset.pretrain_mode else _columns(dataset, "input_key", "output_key")
         )
         chat = bool(dataset.apply_chat_template) and not dataset.pretrain_mode
         crashed = call.error is not None
-        return _rows.check(
+        return _rows.bad_columns(
             table, columns, chat=chat, strict=[] if chat else ["data.output_key"], crashed=crashed, dropped=dropped
         )
 
@@ -65,7 +64,7 @@ def sft_dataset(call: Call) -> HookBody:
 
 @guard(
     "openrlhf.datasets.prompts_dataset:PromptDataset.__init__",
-    rules=RULES[1:],
+    emits=[Dataset],
     reads=["dataset", "strategy"],
     run_of=instance,
 )
@@ -75,32 +74,33 @@ def prompt_dataset(call: Call) -> HookBody:
     if not _tables.is_table(table):
         return
     if not len(table):
-        yield empty_dataset.found("prompt set", cause="it was given no rows", fix="check the data path", fatal=False)
+        reason = Reason("it was given no rows", "check the data path")
+        call.emit(Dataset(label="prompt set", length=0, why_empty=reason, is_needed=False))
         return
     # Without any template, an agent may be meant to get the messages as they are.
     chat = bool(value(args, "data.apply_chat_template")) or not getattr(call.instance, "input_template", None)
     columns = {"data.input_key": value(args, "data.input_key")}
-    yield _rows.check(table, columns, chat=chat, strict=(), crashed=call.error is not None)
+    find = functools.partial(_rows.bad_columns, table, columns, chat=chat, strict=(), crashed=call.error is not None)
+    call.emit(_eval_sets.event(call, len(table), dropped={}, bad_columns=find))
 
 
 @guard(
-    Target("openrlhf.datasets.unpaired_preference_dataset:UnpairedPreferenceDataset.__init__", None),
-    rules=RULES[:2],
+    Target("openrlhf.datasets.unpaired_preference_dataset:UnpairedPreferenceDataset.__init__", through="0.8.11"),
+    emits=[Dataset],
     run_of=instance,
 )
 def kto_dataset(call: Call) -> HookBody:
     with _filters.watching("openrlhf") as filters:
         yield RUN
     for filtered in filters:
-        yield empty_dataset.check_filter(
-            {_long_prompt(call.instance): filtered.dropped}, len(filtered.before), fatal=False
-        )
+        dropped = {_long_prompt(call.instance): filtered.dropped}
+        call.emit(_eval_sets.event(call, len(filtered.before), dropped=dropped, is_needed=False))
 
 
 def _construct(
     call: Call,
     attributes: Collection[str],
-    malformed: Callable[[Any, list[int]], Fault | None],
+    malformed: Callable[[Any, list[int]], list[BadColumn]],
     reasons: Callable[[Any], list[Reason]],
 ) -> HookBody:
     with _filters.watching("openrlhf") as filters:
@@ -110,28 +110,25 @@ def _construct(
         return
     if not len(table):
 
-        def build_empty() -> Edits:
+        def build_empty(_: object) -> Edits:
             return [*(set_attribute(dataset, name, []) for name in attributes), *call.with_result(None)]
 
-        yield empty_dataset.found(
-            "dataset",
-            cause="it was given no rows; train_rm makes its eval set from 1% of the training set",
-            fix=f"pass {flag('eval.dataset')} if this is the eval set; otherwise check the data path",
-            fatal=False,
-            repair=build_empty if call.error is not None and filters else None,
+        reason = Reason(
+            "it was given no rows; train_rm makes its eval set from 1% of the training set",
+            f"pass {flag('eval.dataset')} if this is the eval set; otherwise check the data path",
         )
+        remedies = {Remedy.BUILD_EMPTY: build_empty} if call.error is not None and filters else {}
+        call.emit(Dataset(length=0, why_empty=reason, is_needed=False), remedies)
         return
     filtered = filters[0] if filters and filters[0].after is not None else None
-    dropped = filtered.dropped if filtered else []
+    seen: dict[str, Any] = {"dropped": (lambda: filtered.by_reason(reasons)) if filtered else {}}
     # A subclass with its own process_data may read other columns, or cope with nulls.
     # So may one with its own __getitem__, unless the constructor has already crashed.
     readers = ("process_data",) if call.error else ("process_data", "__getitem__")
     if not _callers.first_override(dataset, readers, "openrlhf") and table.format["type"] != "custom":
-        yield _eval_sets.labelled(call, malformed(table, dropped))
-    if filtered and dropped:
-        lost = dropped_rows.by_reason(dropped, reasons(filtered.before.select(dropped)))
-        # This may be an eval set. If it is the training set, the trainer's guard stops the run.
-        yield _eval_sets.labelled(call, empty_dataset.check_filter(lost, len(filtered.before), fatal=False))
+        seen["bad_columns"] = lambda: malformed(table, filtered.dropped if filtered else [])
+    # If this is the training set and nothing is left of it, the trainer's guard stops the run.
+    call.emit(_eval_sets.event(call, len(table), is_needed=False, **seen))
 
 
 def _columns(dataset: Any, *keys: str) -> dict[str, str]:
@@ -140,4 +137,4 @@ def _columns(dataset: Any, *keys: str) -> dict[str, str]:
 
 def _long_prompt(dataset: Any) -> Reason:
     part = "the text before the last turn" if getattr(dataset, "multiturn", False) else "the prompt"
-    return dropped_rows.too_long(part, flag("data.max_len"), dataset.max_length)
+    return _filters.too_long(part, flag("data.max_len"), dataset.max_length)

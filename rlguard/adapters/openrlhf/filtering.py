@@ -8,7 +8,7 @@ from rlguard.adapters.openrlhf import _loop
 from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.events import EarlyRollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.base import Fault
 from rlguard.rules.rewards import no_signal
@@ -36,7 +36,7 @@ def sampling(call: Call) -> HookBody:
     scores = call.notes["scores"]
     rows = [row for row in range(len(groups) * samples) if not math.isfinite(sum(groups[row // samples]))]
     if rows:
-        yield Emit(
+        call.emit(
             EarlyRollouts(
                 training=False,
                 rewards=[scores[row] for row in rows],

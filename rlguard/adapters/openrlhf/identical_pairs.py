@@ -12,11 +12,11 @@ from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _dropped_pairs, _filters, _tables
 from rlguard.adapters.openrlhf import _eval_sets, _pair_search
 from rlguard.adapters.openrlhf._flags import flag, value
+from rlguard.events import Dataset
 from rlguard.patch import patching
 from rlguard.patch.call import Call
 from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
-from rlguard.rules.base import EVAL_SET
-from rlguard.rules.data import empty_dataset, identical_pair
+from rlguard.rules.data import identical_pair
 from rlguard.rules.repairs import Edits, remove_item, set_attribute, set_item
 
 _STRATEGY = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy"
@@ -25,7 +25,8 @@ _LOSS = ("fit", "concatenated_forward", "concatenated_inputs")
 
 @guard(
     "openrlhf.datasets.reward_dataset:RewardDataset.__init__",
-    rules=[identical_pair.RULE, empty_dataset.RULE],
+    rules=[identical_pair.RULE],
+    emits=[Dataset],
     subclasses=True,
     run_of=instance,
 )
@@ -41,24 +42,20 @@ def identical_pairs(call: Call) -> HookBody:
     state_file = None if is_eval_set else _resumed_state(dataset.strategy.args)
     marked = state_file and _dropped_pairs.at_checkpoint(state_file, size)
     found = _pair_search.identical_rows(dataset)
-    if not found.was_cut and not marked:
-        return
     rows = list(found.was_cut)
     cut = identical_pair.cut(flag("data.max_len"), dataset.max_length)
     reasons = [cut if was_cut else identical_pair.DUPLICATE for was_cut in found.was_cut.values()]
     teaches = dataset.is_dpo and value(dataset.strategy.args, "model.nll_loss_coef")
-    droppable = not teaches and not is_eval_set and marked in (None, rows)
-    fault = identical_pair.check(
-        dict(zip(_filters.source_rows(filters, rows, size), reasons, strict=True)),
+    droppable = bool(rows) and not teaches and not is_eval_set and marked in (None, rows)
+    event = _eval_sets.event(
+        call,
         size,
-        drop=functools.partial(_drop, call, rows) if droppable else None,
-        where=EVAL_SET if is_eval_set else "",
-        users_code=_users_code(dataset) if found.is_final else "__getitem__",
+        identical=dict(zip(_filters.source_rows(filters, rows, size), reasons, strict=True)),
+        is_needed=False,
+        users_code=lambda: _users_code(dataset) if found.is_final else "__getitem__",
         held_back=identical_pair.UNKNOWN_CHECKPOINT if droppable and state_file and not marked else "",
     )
-    if (yield fault):
-        yield empty_dataset.after_dropping(fault, fatal=False)
-    elif marked:
+    if not _dropped_pairs.emit(call, event, functools.partial(_drop, call, rows) if droppable else None) and marked:
         yield identical_pair.dropped_before(marked, size, functools.partial(_drop, call, marked))
 
 

@@ -10,23 +10,22 @@ from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.adapters.torch import _first_batches
 from rlguard.adapters.torch._first_batches import MOST_ROWS, FirstBatches
 from rlguard.adapters.transformers import _vocabulary
-from rlguard.events import Tokens
+from rlguard.events import Dataset, Tokens
 from rlguard.patch.call import Call
-from rlguard.patch.guard import Emit, HookBody, guard, instance
-from rlguard.rules.tokens import cut_text
+from rlguard.patch.guard import guard, instance
 
 
-@guard(_loop.MAKE_LOADER, rules=[cut_text.RULE], reads=["replay_buffer"], run_of=lambda call: call["replay_buffer"])
-def prompt_set(call: Call) -> HookBody:
+@guard(_loop.MAKE_LOADER, emits=[Dataset], reads=["replay_buffer"], run_of=lambda call: call["replay_buffer"])
+def prompt_set(call: Call) -> None:
     if not _loop.is_prompt_set(call):
         return
     dataset, args = call["replay_buffer"], call.instance.args
     if _is_surveyed(dataset, args, dataset.tokenizer):
-        yield _prompt_limit.survey(dataset, args)
+        call.emit(_prompt_limit.survey(dataset, args))
 
 
-@guard(_loop.MAKE_BATCH, emits=[Tokens], supplies=["cut"], reads=["rollout_samples"], run_of=instance)
-def first_batches(call: Call) -> HookBody:
+@guard(_loop.MAKE_BATCH, emits=[Tokens], reads=["rollout_samples"], run_of=instance)
+def first_batches(call: Call) -> None:
     first = FirstBatches.kept_in(call.memory(call.instance))
     if first.done or not call["rollout_samples"]:
         return
@@ -42,7 +41,7 @@ def first_batches(call: Call) -> HookBody:
             for ids, text in zip(prompts, texts, strict=True)
         ]
 
-    yield Emit(
+    call.emit(
         Tokens(
             **_first_batches.joined(prompts, responses, masks),
             **_vocabulary.fields(processor),
@@ -51,7 +50,7 @@ def first_batches(call: Call) -> HookBody:
             cut=cut,
             limit=limit,
             last=first.count(len(prompts)),
-            surveyed=lambda: [cut_text.RULE.name] * _is_surveyed(_loop.prompt_set(call), args, processor),
+            cuts_are_known=lambda: _is_surveyed(_loop.prompt_set(call), args, processor),
             source_rows=lambda: _loop.source_rows(call, texts),
             names={"max_length": flag("data.max_len")},
         )

@@ -4,45 +4,38 @@ from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _filters, _tables
+from rlguard.adapters.openrlhf import _eval_sets
+from rlguard.events import Dataset, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.rules.base import quoted
-from rlguard.rules.tokens import no_loss_tokens
 
 _LONGEST_TOKEN = 64
 """Characters. A longer text is taken to be more than one token."""
 
 
-@guard(
-    "openrlhf.datasets.sft_dataset:SFTDataset.__init__",
-    rules=[no_loss_tokens.RULE],
-    reads=["dataset"],
-    run_of=instance,
-    users_code=lambda call: _callers.first_override(call.instance, ("__init__", "collate_fn"), "openrlhf"),
-)
+@guard("openrlhf.datasets.sft_dataset:SFTDataset.__init__", emits=[Dataset], reads=["dataset"], run_of=instance)
 def loss_tokens(call: Call) -> HookBody:
     with _filters.watching("openrlhf") as filters:
         yield RUN
     dataset = call.instance
-    if not all(
-        _callers.defined_in(getattr(dataset, name, None), "openrlhf") for name in ("__getitem__", "get_loss_mask")
-    ):
+    if _callers.first_override(dataset, ("__getitem__", "get_loss_mask"), "openrlhf"):
         return
     size = len(dataset.prompts)
-    if dataset.pretrain_mode:
-        short = [row for row, text in enumerate(_tables.in_chunks(dataset.prompts)) if len(text) <= _LONGEST_TOKEN]
-        rows = [row for row in short if dataset[row][0].numel() < 2]
-        yield no_loss_tokens.check(
-            _filters.source_rows(filters, rows, size),
-            size,
-            cause="the text is empty, or a single token",
-            fix="remove these rows",
-        )
-    elif dataset.multiturn:
-        rows = [row for row, spans in enumerate(_tables.in_chunks(dataset.response_ranges)) if not spans]
-        if rows := _filters.source_rows(filters, rows, size):
-            cause = f"only turns with the role 'assistant' are trained on, and these rows have {_roles(call, rows)}"
-            yield no_loss_tokens.check(rows, size, cause=cause, fix="rename the answering role to 'assistant'")
+
+    def without_loss() -> dict[Reason, list[int]]:
+        if dataset.pretrain_mode:
+            short = [row for row, text in enumerate(_tables.in_chunks(dataset.prompts)) if len(text) <= _LONGEST_TOKEN]
+            rows = _filters.source_rows(filters, [row for row in short if dataset[row][0].numel() < 2], size)
+            return {Reason("the text is empty, or a single token", "remove these rows"): rows}
+        spans = enumerate(_tables.in_chunks(dataset.response_ranges)) if dataset.multiturn else ()
+        if not (rows := _filters.source_rows(filters, [row for row, own in spans if not own], size)):
+            return {}
+        cause = f"only turns with the role 'assistant' are trained on, and these rows have {_roles(call, rows)}"
+        return {Reason(cause, "rename the answering role to 'assistant'"): rows}
+
+    users_code = _callers.first_override(dataset, ("__init__", "collate_fn"), "openrlhf")
+    call.emit(_eval_sets.event(call, size, without_loss=without_loss, users_code=users_code))
 
 
 def _roles(call: Call, rows: list[int]) -> str:

@@ -13,7 +13,7 @@ from rlguard.rules.data import dtype_mismatch, empty_batch
 
 @guard(
     Target("openrlhf.utils.utils:zero_pad_sequences", "0.8.11"),
-    Target("openrlhf.datasets.utils:zero_pad_sequences", None),
+    Target("openrlhf.datasets.utils:zero_pad_sequences", through="0.8.0"),
     rules=[empty_batch.RULE, dtype_mismatch.RULE],
     reads=["sequences"],
 )

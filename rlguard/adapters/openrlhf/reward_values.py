@@ -19,8 +19,8 @@ _FUNCTION = "the reward function or server"
 
 
 @guard(
-    Target(f"{_ENGINE}:RolloutRayActor.generate_responses", "0.10.4", remote=True),
-    Target(f"{_ENGINE}:LLMRayActor.generate_responses", None, remote=True),
+    Target(f"{_ENGINE}:RolloutRayActor.generate_responses", "0.10.4"),
+    Target(f"{_ENGINE}:LLMRayActor.generate_responses", "0.9.10", through="0.9.10"),
     rules=[failed_rollout.RULE, malformed_reward.RULE],
     run_of=instance,
 )
@@ -32,7 +32,7 @@ def group(call: Call) -> HookBody:
     if failures := call.notes["failures"]:
         effect = "the trainer cannot go on without their reward" if unscored else "your executor chose their reward"
         fault = failed_rollout.found(failures, len(call.result), effect, fatal=unscored, where="one prompt's rewards")
-        fault.samples = call.notes["failed"]
+        fault.samples = call.notes["failed"] or fault.samples
         yield fault
     if unscored:
         yield _first(malformed_reward.check_envelope(answer, "rewards", _FUNCTION) for answer in call.notes["answers"])
@@ -89,7 +89,7 @@ def in_evaluation(call: Call) -> HookBody:
 
 
 @guard(
-    Target("openrlhf.trainer.ppo_utils.experience_maker:update_samples_with_rewards", None),
+    Target("openrlhf.trainer.ppo_utils.experience_maker:update_samples_with_rewards", "0.8.11", through="0.8.11"),
     rules=RULES,
     reads=["rewards_info", "samples_list"],
 )

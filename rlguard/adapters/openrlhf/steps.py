@@ -5,20 +5,20 @@ from typing import Any
 
 from rlguard.adapters.openrlhf import _offline
 from rlguard.adapters.openrlhf._flags import flag, value
+from rlguard.events import Dataset, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.base import Fault
-from rlguard.rules.data import empty_dataset
 from rlguard.rules.lifecycle import zero_steps
 
-RULES = [empty_dataset.RULE, zero_steps.RULE]
 _STRATEGY = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy"
 
 
 @guard(
     *_offline.FIT,
-    rules=RULES,
+    rules=[zero_steps.RULE],
+    emits=[Dataset],
     reads=["args", "consumed_samples", "num_update_steps_per_epoch"],
     run_of=instance,
 )
@@ -34,7 +34,12 @@ def fit(call: Call) -> HookBody:
         yield _resumed_past_the_end(call, getattr(loader, "dataset", None))
 
 
-@guard(f"{_STRATEGY}.setup_dataloader", rules=RULES, reads=["replay_buffer", "batch_size", "shuffle"])
+@guard(
+    f"{_STRATEGY}.setup_dataloader",
+    rules=[zero_steps.RULE],
+    emits=[Dataset],
+    reads=["replay_buffer", "batch_size", "shuffle"],
+)
 def training_loader(call: Call) -> HookBody:
     """Only training sets are shuffled. This is earlier than `fit`, and also serves PPO's prompts."""
     dataset = call["replay_buffer"]
@@ -60,7 +65,7 @@ def gradient_accumulation(call: Call) -> HookBody:
 
 
 @guard(
-    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", "0.8.11", remote=True),
+    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", "0.8.11"),
     rules=[zero_steps.RULE],
     run_of=instance,
 )
@@ -79,7 +84,7 @@ def untrained_policy(call: Call) -> HookBody:
 
 
 def _resumed_past_the_end(call: Call, dataset: Any) -> Fault | None:
-    dropped = call.rows_lost(dataset)["rlguard"]
+    dropped = call.run_of(dataset).census.removed["rlguard"]
     if not dropped:
         return None
     epochs, batch_size = call.instance.epochs, value(call["args"], "train.batch_size")
@@ -89,13 +94,15 @@ def _resumed_past_the_end(call: Call, dataset: Any) -> Fault | None:
     return zero_steps.resumed_past_the_end(step, last_step, dropped, certain=step > last_step)
 
 
-def _too_few(call: Call, dataset: Any, needed: int, setting: str) -> Fault:
-    lost = call.rows_lost(dataset)
+def _too_few(call: Call, dataset: Any, needed: int, setting: str) -> Fault | None:
+    lost = call.run_of(dataset).census.removed
     texts = {"framework": "OpenRLHF dropped {} rows", "rlguard": "rlguard dropped {} identical pairs"}
     history = " and ".join(text.format(lost[who]) for who, text in texts.items() if lost[who])
     if dataset is not None and not len(dataset):
         fix = f"raise {flag('data.max_len')}, or see the findings above" if history else "check the data path"
-        return empty_dataset.found("training set", cause=history or "it was given empty, or emptied", fix=fix)
+        reason = Reason(history or "it was given empty, or emptied", fix)
+        call.emit(Dataset(label="training set", length=0, why_empty=reason))
+        return None
     few = dataset is not None and zero_steps.check_rows(len(dataset), needed, setting, history)
     return few or zero_steps.took_none(
         "the data does not fill one batch on every rank", f"lower {setting}, or add data"

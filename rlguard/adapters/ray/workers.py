@@ -4,9 +4,8 @@ import json
 import os
 import sys
 
-from rlguard.adapters.ray._mailbox import RayBoard
+from rlguard.adapters.ray._channel import CHANNEL
 from rlguard.core import children, plugins, settings
-from rlguard.core.host import Host
 from rlguard.output import dashboard, log
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard
@@ -36,10 +35,8 @@ def forward_settings(call: Call) -> HookBody:
 def join_the_job(call: Call) -> HookBody:
     """What the launcher has said and found so far, its workers need not say again, and its metrics must count."""
     yield RUN
-    board = RayBoard()
-    for text in log.notices():
-        board.put(text, True)
-    dashboard.share(Host(board=board))
+    CHANNEL.carry_over(log.notices())
+    dashboard.share(CHANNEL)
     if stranded := plugins.out_of_workers_reach():
         log.notice(
             f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "

@@ -1,8 +1,5 @@
-"""Guards for SkyRL."""
+"""The adapters and the guards for SkyRL."""
 
-from rlguard.adapters.ray._mailbox import RayBoard
-from rlguard.adapters.torch._ranks import PEERS, roll_call
-from rlguard.core.host import Host
+from rlguard.adapters.ray._host import ON_RAY
 
-HOST = Host(peers=PEERS, board=RayBoard())
-ROLL_CALL, OLDER_ROLL_CALL = roll_call("skyrl"), roll_call("skyrl_train")
+HOST = ON_RAY

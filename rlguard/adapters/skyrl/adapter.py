@@ -7,7 +7,7 @@ from rlguard.adapters.skyrl._scored_batch import ScoredBatch, baseline_of, has_t
 from rlguard.adapters.torch import _advantages
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, Unwatched, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.rules.repairs import Remedy
 
 
@@ -27,18 +27,19 @@ def advantages(call: Call) -> HookBody:
         batch = ScoredBatch(call, call["data"])
         fields = batch.fields(before_kl, stop_reasons)
         early = EarlyRollouts(**fields, baseline=baseline, other_signal=teacher)
-        yield Emit(early, {Remedy.LEAVE_OUT: batch.leave_out})
+        call.emit(early, {Remedy.LEAVE_OUT: batch.leave_out})
         yield RUN
     else:  # the user's code may change the rewards or cope with them, so its result is awaited
         yield RUN
         if "uids" not in getattr(call.result, "metadata", ()) or not {"rewards", "advantages"} <= call.result.keys():
-            yield Unwatched(type(trainer), "its advantages come in a form that rlguard cannot read")
+            reason = "its advantages come in a form that rlguard cannot read"
+            call.run.coverage.cannot_watch(type(trainer), reason, "rewards")
             return
         batch = ScoredBatch(call, call.result)
         overridden = not _callers.defined_in(call.function, *PACKAGES)
         fields = batch.fields(None if overridden else before_kl, stop_reasons)
         remedies = {Remedy.ZERO: batch.zero} | ({} if overridden else {Remedy.LEAVE_OUT: batch.leave_out})
-        yield Emit(EarlyRollouts(**fields, baseline="own", other_signal=teacher, advantages=batch.advantages), remedies)
+        call.emit(EarlyRollouts(**fields, baseline="own", other_signal=teacher, advantages=batch.advantages), remedies)
     event = Rollouts(
         **fields,
         baseline="other" if teacher else baseline,
@@ -49,20 +50,18 @@ def advantages(call: Call) -> HookBody:
         # A KL term in the reward may be a way to learn from the reference model.
         other_signal=teacher or fields["kl_in_reward"],
     )
-    yield Emit(event, {Remedy.ZERO: batch.zero})
+    call.emit(event, {Remedy.ZERO: batch.zero})
 
 
 @advantages.also(*both("trainer:RayPPOTrainer.convert_to_training_input"), reads=["generator_output"])
-def stop_reasons(call: Call) -> HookBody:
+def stop_reasons(call: Call) -> None:
     call.memory(call.instance)["stop reasons"] = call["generator_output"].get("stop_reasons")
-    yield None
 
 
 @advantages.also(*both("trainer:RayPPOTrainer.apply_reward_kl_penalty"), reads=["data"])
-def rewards_before_kl(call: Call) -> HookBody:
+def rewards_before_kl(call: Call) -> None:
     if _callers.has_last_word(call):  # a subclass's own may put other rewards in their place
         call.memory(call.instance)["before KL"] = call["data"]["rewards"].sum(dim=-1).tolist()
-    yield None
 
 
 @advantages.also(
@@ -84,4 +83,4 @@ def discarded_groups(call: Call) -> HookBody:
             source_rows=lambda: _prompts.source_rows(trainer.train_dataset, uids),
             names={"reward_code": REWARD_SOURCE},
         )
-        yield Emit(event)
+        call.emit(event)

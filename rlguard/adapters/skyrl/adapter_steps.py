@@ -6,17 +6,16 @@ from typing import Any
 
 from rlguard.adapters.skyrl._layout import backend, both
 from rlguard.adapters.torch import _gap
-from rlguard.events import Step
+from rlguard.events import EngineGap, Step
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 
 _GAP = "minibatch_rollout_logprobs_abs_diff_mean"
 
 
 @guard(
     *both("trainer:RayPPOTrainer.train_critic_and_policy"),
-    emits=[Step],
-    supplies=["gradient_norm", "absolute_gap"],
+    emits=[Step, EngineGap],
     reads=["data"],
     run_of=instance,
 )
@@ -25,29 +24,37 @@ def training(call: Call) -> HookBody:
     engine, policy = data.get("rollout_logprobs"), data.get("action_log_probs")
     if engine is not None and policy is not None:
         call.notes["has the gap"] = True
-        yield _gap_event(trainer, _gap.between(engine, policy, data["loss_mask"]))
+        _announce_gap(call, trainer, _gap.between(engine, policy, data["loss_mask"]))
     yield RUN
+
+
+@training.also(*both("trainer:RayPPOTrainer._execute_training_step"), reads=["model"], inner=True)
+def one_model(call: Call) -> HookBody:
+    """Remember which model the metrics that follow belong to."""
+    assert call.outer
+    call.outer.notes["role"] = call["model"]
+    try:
+        yield RUN
+    finally:
+        del call.outer.notes["role"]
 
 
 @training.also(
     *backend("workers.worker_utils:reduce_metrics"),
-    emits=[Step],
-    supplies=["gradient_norm", "absolute_gap"],
+    emits=[Step, EngineGap],
     reads=["metrics"],
     inner=True,
 )
-def mini_batches(call: Call) -> HookBody:
+def mini_batches(call: Call) -> None:
     """The logged mean would hide how many of them failed."""
     assert call.outer
     trainer, metrics = call.outer.instance, call["metrics"]
-    role = next(
-        (each.f_locals.get("model") for each in call.callers() if each.f_code.co_name == "_execute_training_step"), None
-    )
+    role = call.outer.notes.get("role")
     if role not in ("policy", "critic"):
         return
     # Later mini-batches have drifted from the engine by this batch's own updates.
     if role == "policy" and metrics.get(_GAP) and "has the gap" not in call.outer.notes:
-        yield _gap_event(trainer, {"absolute_gap": float(metrics[_GAP][0])})
+        _announce_gap(call, trainer, {"absolute_gap": float(metrics[_GAP][0])})
     skips = trainer.cfg.trainer.strategy.startswith("fsdp") or None
     taken = call.memory(trainer)
     for at, norm in enumerate(map(float, metrics.get("grad_norm", ()))):
@@ -59,8 +66,9 @@ def mini_batches(call: Call) -> HookBody:
             gradient_norm=norm,
             learning_rate=functools.partial(_of_step, metrics, f"{role}_lr", at),
             skipped=skips and not math.isfinite(norm),
+            **call.run.latest_gap,
         )
-        yield Emit(step)
+        call.emit(step)
 
 
 def _of_step(metrics: Any, name: str, at: int) -> float | None:
@@ -68,8 +76,8 @@ def _of_step(metrics: Any, name: str, at: int) -> float | None:
     return float(values[at]) if len(values) == len(metrics["grad_norm"]) else None
 
 
-def _gap_event(trainer: Any, gap: dict[str, Any]) -> Emit:
+def _announce_gap(call: Call, trainer: Any, gap: dict[str, Any]) -> None:
     sampling = trainer.cfg.generator.sampling_params
     plain = _gap.is_plain(sampling) and not getattr(sampling, "additional_kwargs", None)
     lagging = any("Async" in cls.__name__ for cls in type(trainer).__mro__)
-    return Emit(Step(step=trainer.global_step, **gap, plain_sampling=plain, lagging=lagging))
+    call.emit(EngineGap(step=trainer.global_step, **gap, plain_sampling=plain, lagging=lagging))

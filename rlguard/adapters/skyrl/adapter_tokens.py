@@ -10,7 +10,7 @@ from rlguard.adapters.torch._first_batches import MOST_ROWS, FirstBatches
 from rlguard.adapters.transformers import _vocabulary
 from rlguard.events import Setup, Tokens, TrainingSet
 from rlguard.patch.call import Call
-from rlguard.patch.guard import Emit, HookBody, guard, instance
+from rlguard.patch.guard import guard, instance
 
 
 @guard(
@@ -19,14 +19,14 @@ from rlguard.patch.guard import Emit, HookBody, guard, instance
     reads=["generator_output", "uids"],
     run_of=instance,
 )
-def first_batches(call: Call) -> HookBody:
+def first_batches(call: Call) -> None:
     trainer, output, memory = call.instance, call["generator_output"], call.memory(call.instance)
     if not memory:
-        yield Emit(_setup(call, trainer))
+        call.emit(_setup(call, trainer))
     if (first := FirstBatches.kept_in(memory)).done:
         return
     rows = _first_batches.joined(output["prompt_token_ids"], output["response_ids"], output["loss_masks"])
-    yield Emit(
+    call.emit(
         Tokens(
             **rows,
             **_vocabulary.fields(trainer.tokenizer),
@@ -39,10 +39,10 @@ def first_batches(call: Call) -> HookBody:
 
 
 @guard(*both("trainer:RayPPOTrainer.__init__"), emits=[TrainingSet], reads=["train_dataset"], run_of=instance)
-def training_set(call: Call) -> HookBody:
+def training_set(call: Call) -> None:
     """Before the models are built."""
     if isinstance(dataset := call["train_dataset"], Sized):
-        yield Emit(TrainingSet(rows=call.row_count(dataset, len(dataset))))
+        call.emit(TrainingSet(rows=call.run_of(dataset).census.count(len(dataset))))
 
 
 def _setup(call: Call, trainer: Any) -> Setup:
@@ -53,7 +53,7 @@ def _setup(call: Call, trainer: Any) -> Setup:
         tokenizer=trainer.tokenizer,
         optimizer=lambda: {name: getattr(settings.policy.optimizer_config, name) for name in ("lr", "weight_decay")},
         dataset_size=size,
-        rows=call.row_count(trainer.train_dataset, size),
+        rows=call.run_of(trainer.train_dataset).census.count(size),
         steps=(trainer.total_training_steps or 0) * updates or None,
         samples_per_row=samples,
         batch_size=settings.policy_mini_batch_size * samples,

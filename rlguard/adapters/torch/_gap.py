@@ -1,4 +1,4 @@
-"""The gap between the inference engine's log-probs and the trainer's, as fields of a Step."""
+"""The gap between the inference engine's log-probs and the trainer's, as fields of an EngineGap."""
 
 from typing import Any
 

@@ -4,19 +4,18 @@ Every rank makes the same calls, and what decides on a look is the same on all o
 """
 
 import math
-import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlguard.adapters.torch import _weights
 from rlguard.adapters.torch._rates import Rates
 from rlguard.adapters.torch._tensors import Look, Tensors
-from rlguard.core import own_rules
-from rlguard.core.host import Peers
+from rlguard.core.channel import Channel
+from rlguard.core.owned import Owned
+from rlguard.core.run import NO_REMEDIES, Remedies, Run
 from rlguard.events import Gradient, Step, Weights
-from rlguard.patch.guard import Emit, HookBody, Unwatched
 from rlguard.rules.learning import frozen_weights, lost_update
 from rlguard.rules.repairs import Plan, Remedy
 
@@ -29,45 +28,54 @@ _MOST_WAITS = 3
 _MILLION = 10**6
 
 
+_followed: Owned["Progress | None"] = Owned()
+
+
+def following(optimizer: Any) -> "Progress | None":
+    """Return what follows this optimizer, or any wrapper around it."""
+    return _followed.get(optimizer)
+
+
 class Progress:
     def __init__(
         self,
+        run: Run,
+        place: str,
         optimizer: Any,
-        peers: Peers,
         model: Any = None,
         *,
-        trainer: str = "",
         role: str = "model",
         from_rewards: bool = False,
+        step_of: Callable[[], int | None] | None = None,
+        ranks: Channel | None = None,
     ) -> None:
+        """`step_of` gives the trainer's number for the step. `ranks` hold the rest of the model, if not the run's."""
+        self.from_rewards = from_rewards
         self.optimizer = weakref.ref(optimizer)
         self.losses: deque[Any] = deque(maxlen=4096)
         """Those of this step's micro-batches, as the parts of a sum."""
         self._pieces = [
             weakref.ref(each) for each in (model if isinstance(model, list) else [model]) if each is not None
         ]
-        self._peers, self._trainer, self._role, self._from_rewards = peers, trainer, role, from_rewards
+        self._run, self._place, self._role, self._step_of = run, place, role, step_of
+        self._ranks = ranks or run.channel
         self._basic, self._rates = weakref.ref(_weights.basic(optimizer)), Rates()
         self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
         self._any_gradient: bool | None = None
         self._bad_update = self._due = self._moved = False
         self._vain_waits = 0
-        self._settled, self._sound_at = False, 0.0
         self._sample: _weights.Sample | None = None
         self._kept: Any = None
         trained = (_weights.readable(each) for each in _weights.held_by(optimizer) if each.requires_grad)
         self._half_precision = _weights.half_precision([each for each in trained if each is not None])
         self._adam = _weights.is_adam(optimizer)
         self._tensors = Tensors(optimizer, self._model())
+        for layer in _weights.layers(optimizer):
+            _followed.set(layer, self)
 
-    def passes(self, norm: Any) -> bool:
-        """Count a sound step of a run that is known to learn, which needs no event. False for any other step."""
-        if not self._settled or self._due or not math.isfinite(sum(_weights.to_host((norm, *self.losses)))):
-            return False
-        self.losses.clear()
-        self._steps += 1
-        self._due, self._sound_at = self._is_time_to_look(), time.time()
-        return True
+    def close(self) -> None:
+        for layer in _weights.layers(self.optimizer()):
+            _followed.set(layer, None)
 
     def prepare(self) -> None:
         """Call this just before the optimizer's update."""
@@ -76,8 +84,8 @@ class Progress:
         self._sample = _weights.Sample(self.optimizer()) if measuring and self._half_precision and self._adam else None
 
     def before_update(
-        self, norms: Sequence[Any], skip: Plan, *, has_gradient: bool = False, **fields: Any
-    ) -> Generator[Any, bool, tuple[float | None, bool]]:
+        self, norms: Sequence[Any], skip: Plan | None, *, has_gradient: bool = False, **fields: Any
+    ) -> tuple[float | None, bool]:
         """Judge the step from the norms of the gradient's parts. Return the norm, and whether rlguard skips the update.
 
         With `has_gradient`, the optimizer's tensors hold the gradient that the update is about to get.
@@ -86,11 +94,11 @@ class Progress:
         if norm == 0 and has_gradient and not self._finds_a_gradient():
             norm = None  # the update has been made in the backward pass
         bad = norm is not None and not math.isfinite(norm)
-        yield from self._look_if_due(norm, loss)
+        self._look_if_due(norm, loss)
         gradient = self._gradient() if bad and has_gradient else None
-        can_skip = not self._vain_waits
-        step = self._step(self._steps + 1, norm, loss, gradient=gradient, skipped=False, can_skip=can_skip, **fields)
-        skipped = yield Emit(step, {Remedy.SKIP: lambda _: skip()})
+        remedies: Remedies = {Remedy.SKIP: lambda _: skip()} if skip and not self._vain_waits else NO_REMEDIES
+        fields.update(gradient=gradient, skipped=False, can_skip=bool(remedies))
+        skipped = self._emit_step(self._steps + 1, norm, loss, fields, remedies)
         return None if gradient == "sound" else norm, skipped
 
     def count(self, norm: float | None, *, skipped: bool, scaled: bool = False) -> None:
@@ -98,9 +106,6 @@ class Progress:
         sample, self._sample = self._sample, None
         self._steps += 1
         self._due = self._is_time_to_look()
-        sound = norm is not None and math.isfinite(norm)
-        learns = self._moved and self._full_rate_steps >= frozen_weights.PATIENCE
-        self._settled = sound and learns and not own_rules.listening(Step)  # a user's rule gets every step
         if skipped:
             self._skipped += 1
             self._skipped_by_scaler += scaled
@@ -116,17 +121,20 @@ class Progress:
 
     def after_update(
         self, norms: Sequence[Any], *, skips: bool | None, scaled: bool = False, silent: bool = False, **fields: Any
-    ) -> HookBody:
-        """For a framework that does not wait. It `skips` a gradient that is not finite. `silent` gives no Step."""
+    ) -> None:
+        """Judge a step that has been taken. The framework `skips` a gradient that is not finite, or None if unknown.
+
+        With `silent`, another process gives the Step.
+        """
         norm, loss = self._read(norms)
         bad = norm is not None and not math.isfinite(norm)
         self.count(norm, skipped=bad and skips is not False, scaled=scaled)
-        if (yield from self._look_if_due(norm, loss)) is False and bad:
+        if self._look_if_due(norm, loss) is False and bad:
             skips = None  # DeepSpeed without ZeRO counts such a step as skipped, and applies it
         if not silent:
-            yield Emit(self._step(self._steps, norm, loss, skipped=skips and bad, scaled=scaled, **fields))
+            self._emit_step(self._steps, norm, loss, fields | {"skipped": skips and bad, "scaled": scaled})
 
-    def look(self, occasion: str, *, urgent: bool = False) -> Generator[Any, bool, bool | None]:
+    def look(self, occasion: str, *, urgent: bool = False) -> bool | None:
         """Look at the weights together with the other ranks. Return whether they are finite, if that is known."""
         own = self._tensors.look(self.optimizer(), self._model())
         along, whole = (0.0, 0.0) if self._kept is None else self._kept.tolist()
@@ -139,9 +147,10 @@ class Progress:
         self._moved |= bool(moved)
         known = complete and trained > 0 and not unreadable
         if complete and not known and (unreadable or self._any_gradient is not None):
-            yield Unwatched(type(self._basic()), "its weights cannot be read where they lie, so they are not checked")
+            reason = "its weights cannot be read where they lie, so they are not checked"
+            self._run.coverage.cannot_watch(type(self._basic()), reason, "steps")
         finite = False if ruined or flags[0] else known or None  # this rank may have come too late to be counted
-        yield self._event(
+        self._emit_weights(
             occasion,
             own,
             finite=finite,
@@ -152,21 +161,21 @@ class Progress:
         )
         return finite
 
-    def look_alone(self, occasion: str, model: Any = None) -> HookBody:
-        """For a call that other ranks may not make. This rank knows only its part, so a sound one gives no event."""
+    def look_alone(self, occasion: str, model: Any = None) -> None:
+        """Look in a call that other ranks may not make. A sound part of the model alone gives no event."""
         own = self._tensors.look(self.optimizer(), self._model() if model is None else model)
         if own.ruined is not None:
             at_start = not self._tensors.ruined_at_start
-            yield self._event(
+            self._emit_weights(
                 occasion, own, finite=False, trained_are_finite=not own.trained_is_ruined, finite_at_start=at_start
             )
 
-    def _look_if_due(self, norm: float | None, loss: float | None) -> Generator[Any, bool, bool | None]:
+    def _look_if_due(self, norm: float | None, loss: float | None) -> bool | None:
         bad, due, self._due = norm is not None and not math.isfinite(norm), self._due, False
         if due or bad:
-            return (yield from self.look("step", urgent=bad))
+            return self.look("step", urgent=bad)
         if norm is None and not math.isfinite(loss or 0.0):  # with no gradient to judge, that is the only sign
-            yield from self.look_alone("step")
+            self.look_alone("step")
         return None
 
     def _model(self) -> list[Any]:
@@ -186,7 +195,7 @@ class Progress:
 
     def _add_up(self, about: str, numbers: Sequence[int], urgent: bool) -> tuple[list[int], bool]:
         patience = _PATIENCE if urgent or self._vain_waits < _MOST_WAITS else 0.0
-        sums, complete = self._peers.add_up(about, list(map(int, numbers)), patience)
+        sums, complete = self._ranks.add_up(about, list(map(int, numbers)), patience)
         self._vain_waits = 0 if complete else self._vain_waits + 1
         return sums, complete
 
@@ -202,20 +211,32 @@ class Progress:
         norm = math.hypot(*(math.nan if each < 0 else each for each in sizes)) if sizes else None
         return norm, sum(losses) if losses else None
 
-    def _step(self, number: int, norm: float | None, loss: float | None, **fields: Any) -> Step:
-        return Step(
+    def _emit_step(
+        self,
+        number: int,
+        norm: float | None,
+        loss: float | None,
+        more: dict[str, Any],
+        remedies: Remedies = NO_REMEDIES,
+    ) -> bool:
+        run = self._run
+        if self._step_of:
+            run.step = self._step_of()
+        step = Step(
+            step=run.step,
             role=self._role,
             number=number,
             gradient_norm=norm,
             loss=loss,
             learning_rate=self._rates.now,
-            sound_at=self._sound_at,
-            **fields,
+            **run.latest_gap,
+            **more,
         )
+        return run.emit(step, self._place, remedies)
 
-    def _event(self, occasion: str, own: Look, **fields: Any) -> Emit:
+    def _emit_weights(self, occasion: str, own: Look, **fields: Any) -> None:
         weights = Weights(
-            trainer=self._trainer,
+            trainer=self._run.name,
             role=self._role,
             occasion=occasion,
             ruined=own.ruined or "",
@@ -229,7 +250,7 @@ class Progress:
             any_gradient=self._any_gradient,
             highest_rate=self._rates.highest,
             base_rate=self._rates.base,
-            from_rewards=self._from_rewards,
+            from_rewards=self.from_rewards,
             **fields,
         )
-        return Emit(weights)
+        self._run.emit(weights, self._place)

@@ -79,7 +79,7 @@ def gradient_norm(tensors: Sequence[Any]) -> Any:
     gradients = [each.grad for each in tensors if each.grad is not None]
     if not gradients or any(type(each) is not torch.Tensor or each.is_sparse for each in gradients):
         return None
-    return _norm(gradients)
+    return norm_of(gradients)
 
 
 def gradient_faults(tensors: Sequence[Any]) -> tuple[bool, bool, bool]:
@@ -88,7 +88,7 @@ def gradient_faults(tensors: Sequence[Any]) -> tuple[bool, bool, bool]:
     if any(each is None for each in parts):
         return True, False, False
     parts = [each for each in parts if each.numel()]
-    return False, not all(map(math.isfinite, extremes(parts))), bool(parts) and not math.isfinite(_norm(parts))
+    return False, not all(map(math.isfinite, extremes(parts))), bool(parts) and not math.isfinite(norm_of(parts))
 
 
 def stacked(scalars: Sequence[Any]) -> Any:
@@ -154,7 +154,7 @@ class Sample:
         return local(tensor).reshape(-1)[:: self._stride].float()
 
 
-def _norm(parts: Sequence[Any]) -> Any:
+def norm_of(parts: Sequence[Any]) -> Any:
     import torch
 
     norms = [torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in parts]

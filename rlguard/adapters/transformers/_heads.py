@@ -19,8 +19,8 @@ def loaders(framework: str) -> tuple[Target, Target]:
     """Each release of transformers has a result to read at one of them."""
     owner = "transformers.modeling_utils:PreTrainedModel"
     return (
-        Target(f"{owner}._load_pretrained_model", None, framework),
-        Target(f"{owner}._finalize_model_loading", None, framework),
+        Target(f"{owner}._load_pretrained_model", framework=framework),
+        Target(f"{owner}._finalize_model_loading", "5.5", framework=framework),
     )
 
 

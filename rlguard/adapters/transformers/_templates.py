@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlguard.core import signals
-from rlguard.rules.data.dropped_rows import Reason
+from rlguard.events import Reason
 from rlguard.rules.tokens import template_mismatch
 
 _QUESTION = [{"role": "user", "content": "Which way?"}]

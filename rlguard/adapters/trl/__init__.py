@@ -1,8 +1,7 @@
-"""Guards for TRL, and for copies of its trainers."""
+"""The adapters and the guards for what TRL adds to transformers' Trainer, and for copies of its trainers."""
 
-from rlguard.adapters.torch._ranks import PEERS, roll_call
-from rlguard.adapters.trl._origin import original_of
-from rlguard.core.host import Copies, Host
+from rlguard.adapters.torch._channel import CHANNEL
+from rlguard.adapters.transformers._origin import original_of
+from rlguard.patch.host import Copies, Host
 
-HOST = Host(peers=PEERS, copies=Copies("transformers.trainer:Trainer", original_of))
-ROLL_CALL = roll_call("trl")
+HOST = Host(CHANNEL, Copies("transformers.trainer:Trainer", original_of))

@@ -7,6 +7,7 @@ from typing import Any
 from rlguard.adapters.torch._first_batches import IGNORED
 from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._splits import TRAIN, Split
+from rlguard.events import Reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +16,8 @@ class Collation:
 
     masks: tuple[str, ...]
     window: slice
-    cause: str
+    reason: Reason
+    """It says why a row may have no loss."""
     unpredicted: int = 1
     """Nothing predicts a row's first token, unless the row before it runs on into it."""
 
@@ -27,7 +29,8 @@ class Collation:
         limit = getattr(collator, "max_length", None)
         keep_end = limit and getattr(collator, "truncation_mode", "") == "keep_end"
         cause = f"every label is masked, or cut off by max_length={args.max_length}"
-        return cls(masks, slice(-limit, None) if limit and keep_end else slice(limit), cause)
+        reason = Reason(cause, "raise max_length, and remove rows with an empty text or answer")
+        return cls(masks, slice(-limit, None) if limit and keep_end else slice(limit), reason)
 
     def columns_of(self, table: Any) -> list[str]:
         return [name for name in ("input_ids", "labels", *self.masks) if name in table.column_names]

@@ -9,7 +9,8 @@ from typing import Any
 
 from rlguard.adapters.datasets import _sources
 from rlguard.adapters.torch import _advantages
-from rlguard.adapters.trl import _hidden, _origin, _scores
+from rlguard.adapters.transformers import _origin
+from rlguard.adapters.trl import _hidden, _scores
 from rlguard.events import Baseline, Hidden
 from rlguard.patch.guard import LOOK
 from rlguard.rules.repairs import Edits, set_item
@@ -128,7 +129,7 @@ class GenerationBatch:
 
     def finish_leaving_out(self, result: Any, rows: Sequence[int]) -> Edits:
         """Up to 1.0, TRL counts unscored rows as rewards of 0: in the batch's spread, and under RLOO's KL term."""
-        if self.variable("unscorable_mask") is not None:
+        if self.variable("rewards").isnan().any():  # a later release has left them out by itself
             return []
         everyones = self.variable("all_process_advantages")
         kept = sorted(set(range(len(everyones))) - set(rows))

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from rlguard.events import Reason
 from rlguard.rules.data import identical_pair
-from rlguard.rules.data.dropped_rows import Reason
 
 # Chosen, rejected, and the prompt where it is kept apart. CPO's and ORPO's labels cover both model types.
 LAYOUTS = (

@@ -8,12 +8,14 @@ from typing import Any
 from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _filters, _sources, _tables
 from rlguard.adapters.datasets._filters import Filtered
-from rlguard.adapters.trl import _origin
+from rlguard.adapters.transformers import _origin
+from rlguard.events import EVAL_SET, Dataset, Reason
 from rlguard.patch.call import Call
-from rlguard.rules.base import EVAL_SET, Fault
 
 TRAIN = "training set"
-_AS_HELD = ", numbered as the trainer holds it"
+UNPAIRED = "numbered after unpairing"
+GIVEN_EMPTY = Reason("it was empty when given", "check how it is loaded")
+_AS_HELD = "numbered as the trainer holds it"
 
 
 def eval_label(key: str) -> str:
@@ -28,15 +30,14 @@ class Split:
     numbering: str = ""
     """Said of the row numbers where they may not be the user's."""
 
-    @property
-    def where(self) -> str:
-        return self.label + self.numbering
-
-    def shown(self, fault: Fault | None, trainer: Any, table: Any = None) -> Fault | None:
-        """Where the numbers are not the user's, the evidence comes from the `table` that was looked at."""
-        if fault and self.numbering == _AS_HELD:
-            fault.source = _sources.table(self.dataset if table is None else table, trainer.processing_class)
-        return fault
+    def event(self, trainer: Any, table: Any = None, **fields: Any) -> Dataset:
+        """Describe the dataset, or the `table` that stood in its place before TRL cut or packed it."""
+        table = self.dataset if table is None else table
+        if self.numbering == _AS_HELD:  # the user's table then has other rows under these numbers
+            fields["evidence"] = lambda: _sources.table(table, trainer.processing_class)
+        return Dataset(
+            label=self.label, numbering=self.numbering, length=len(table), is_needed=self.label == TRAIN, **fields
+        )
 
 
 def watching_filters(
@@ -85,7 +86,7 @@ def own_transform(table: Any) -> str:
 
 
 def own_loader(call: Call) -> str:
-    """For `users_code`: a loader of the user's may serve other data than the trainer was given."""
+    """A loader of the user's may serve other data than the trainer was given."""
     return _origin.users_code(call.instance, *_origin.LOADER)
 
 

@@ -3,7 +3,7 @@
 from rlguard.patch.targets import Target
 
 
-def stable(name: str, method: str, since: str | None = "0.19") -> Target:
+def stable(name: str, method: str, since: str = "0.19") -> Target:
     return Target(f"trl.trainer.{name.lower()}_trainer:{name}Trainer.{method}", since)
 
 
@@ -15,7 +15,9 @@ def group_trainers(method: str) -> tuple[Target, Target]:
 def moved(module: str, name: str, method: str) -> tuple[Target, Target]:
     """A trainer that went to trl.experimental in 0.26."""
     attribute = f"{module}_trainer:{name}Trainer.{method}"
-    return Target(f"trl.trainer.{attribute}", None), Target(f"trl.experimental.{module}.{attribute}", "0.26")
+    return Target(f"trl.trainer.{attribute}", "0.23", through="0.23.1"), Target(
+        f"trl.experimental.{module}.{attribute}", "0.26"
+    )
 
 
 def constructors(*names: str) -> list[Target]:
@@ -24,7 +26,7 @@ def constructors(*names: str) -> list[Target]:
     places["RLOO"] = [stable("RLOO", "__init__", since="0.22")]
     places["KTO"] = [
         stable("KTO", "__init__", "1.10"),
-        Target("trl.experimental.kto.kto_trainer:KTOTrainer.__init__", None),
+        Target("trl.experimental.kto.kto_trainer:KTOTrainer.__init__", "0.26", through="1.0.0"),
     ]
     for module, name in (("cpo", "CPO"), ("orpo", "ORPO"), ("online_dpo", "OnlineDPO")):
         places[name] = list(moved(module, name, "__init__"))
@@ -32,11 +34,11 @@ def constructors(*names: str) -> list[Target]:
 
 
 def in_transformers(path: str) -> Target:
-    return Target(f"transformers.{path}", "0.19", framework="trl")
+    return Target(f"transformers.{path}", "4.51", framework="trl")
 
 
 ONLINE_DPO_REWARDS = moved("online_dpo", "OnlineDPO", "_calculate_rewards_from_functions")
-SDPO_REWARDS = Target("trl.experimental.sdpo.sdpo_trainer:SDPOTrainer._calculate_rewards", None)
-ASYNC_REWARDS = Target("trl.trainer.async_grpo_trainer:AsyncRolloutLoop._calculate_rewards", None)
-MAP = Target("datasets.arrow_dataset:Dataset.map", "0.19", framework="trl")
+SDPO_REWARDS = Target("trl.experimental.sdpo.sdpo_trainer:SDPOTrainer._calculate_rewards", "1.0")
+ASYNC_REWARDS = Target("trl.trainer.async_grpo_trainer:AsyncRolloutLoop._calculate_rewards", "1.20")
+MAP = Target("datasets.arrow_dataset:Dataset.map", framework="trl")
 COLLATOR = in_transformers("data.data_collator:DataCollatorMixin.__call__")

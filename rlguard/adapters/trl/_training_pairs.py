@@ -60,7 +60,9 @@ class TrainingPairs:
         if wanted is None and call.must_repair(identical_pair.RULE):
             return
         # A node that lacks the marker puts the pairs back.
-        if wanted == self.dropped and (not wanted or call.peers.agree(f"resume without {wanted}", policy.PATIENCE)):
+        if wanted == self.dropped and (
+            not wanted or call.run.channel.agree(f"resume without {wanted}", policy.PATIENCE)
+        ):
             return
         if trainer.train_dataset is not self.held:
             yield identical_pair.cannot_put_back(len(self.dropped)) if self.dropped else None

@@ -6,22 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlguard.adapters import _callers
-from rlguard.adapters.trl import _origin, _scores
+from rlguard.adapters.torch import _gap
+from rlguard.adapters.transformers import _origin
+from rlguard.adapters.trl import _scores
 from rlguard.adapters.trl._generation_batch import GENERATE, GenerationBatch
 from rlguard.adapters.trl._targets import group_trainers
-from rlguard.events import EarlyRollouts, Rollouts
+from rlguard.events import EarlyRollouts, EngineGap, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, Unwatched, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.repairs import Edits, Remedy
 
+_GAP = "sampling/sampling_logp_difference/mean"
 _LOSS = (*_origin.LOSS, "compute_liger_loss")
 
 
 @guard(
     *group_trainers(GENERATE),
-    emits=[Rollouts, EarlyRollouts],
-    supplies=["extra_scores"],
+    emits=[Rollouts, EarlyRollouts, EngineGap],
     local_names=["inputs", "rewards", "rewards_per_func", "all_process_advantages", "completion_ids_list"],
     subclasses=True,
     run_of=instance,
@@ -33,7 +35,7 @@ def generation_batch(call: Call) -> HookBody:
     batch = call.notes["batch"] = GenerationBatch(call.instance, memory)
     try:
         yield RUN
-        yield from _announce(call, batch)
+        _announce(call, batch)
     finally:
         # They lead back to this call, and would keep its tensors alive.
         batch.frame = batch.announced = batch.result = None
@@ -69,11 +71,11 @@ def rewards(call: Call) -> HookBody:
     batch.announced = batch.fields()
     users_code = functools.partial(_origin.users_code, trainer, *_LOSS)
     event = EarlyRollouts(**batch.announced, training=batch.training, baseline="group", users_code=users_code)
-    yield Emit(event, {Remedy.LEAVE_OUT: leave_out})
+    call.emit(event, {Remedy.LEAVE_OUT: leave_out})
 
 
 @generation_batch.also(
-    Target("accelerate.accelerator:Accelerator.gather", "0.19", framework="trl"),
+    Target("accelerate.accelerator:Accelerator.gather", framework="trl"),
     inner=True,
     fast_path=lambda _, outer: outer.notes["batch"].ranks == 1,
 )
@@ -86,12 +88,13 @@ def lengths(call: Call) -> HookBody:
             call.outer.notes["batch"].gathered_lengths = call.result
 
 
-def _announce(call: Call, batch: GenerationBatch) -> HookBody:
+def _announce(call: Call, batch: GenerationBatch) -> None:
     trainer, batch.result = call.instance, call.result
     if not (batch.announced or batch.all_trls) and (final := batch.variable("rewards_per_func")) is not None:
         batch.read(final)
     if not batch.is_readable():
-        yield Unwatched(type(trainer), f"its {GENERATE} makes rewards in a way that rlguard cannot read")
+        reason = f"its {GENERATE} makes rewards in a way that rlguard cannot read"
+        call.run.coverage.cannot_watch(type(trainer), reason, "rewards")
         return
     fields: dict[str, Any] = (batch.announced or batch.fields()) | {
         "baseline": batch.baseline,
@@ -105,6 +108,17 @@ def _announce(call: Call, batch: GenerationBatch) -> HookBody:
     if batch.training:
         memory["sound"] = sound
     if needed and not batch.announced:
-        yield Emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
+        call.emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
-        yield Emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)
+        _announce_the_gap(call)
+        call.emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)
+
+
+def _announce_the_gap(call: Call) -> None:
+    """TRL has gathered it for its metrics."""
+    trainer = call.instance
+    if gaps := getattr(trainer, "use_vllm", False) and trainer._metrics["train"].get(_GAP):
+        call.run.name_after(trainer)
+        plain = _gap.is_plain(trainer.args) and not trainer.args.generation_kwargs
+        step = trainer.state.global_step + 1
+        call.emit(EngineGap(step=step, trainer=call.run.name, absolute_gap=gaps[-1], plain_sampling=plain))

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 
 from rlguard.adapters import _callers
-from rlguard.adapters.trl import _origin, _scores
+from rlguard.adapters.transformers import _origin
+from rlguard.adapters.trl import _scores
 from rlguard.adapters.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, moved
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.rules.repairs import Edits, Remedy
 
 
@@ -33,7 +34,7 @@ def online_dpo(call: Call) -> HookBody:
         other_signal=margins[-1] != 0,
         users_code=lambda: _origin.users_code(trainer, "training_step"),
     )
-    yield Emit(event)
+    call.emit(event)
 
 
 @online_dpo.also(*ONLINE_DPO_REWARDS, reads=["completion_ids_list"], inner=True)
@@ -65,7 +66,7 @@ def sdpo(call: Call) -> HookBody:
             _origin.users_code(trainer, *later) if _callers.has_last_word(call) else "_calculate_rewards"
         ),
     )
-    yield Emit(event, {Remedy.LEAVE_OUT: lambda rows: call.with_result(_scores.unscored(by_function, rows))})
+    call.emit(event, {Remedy.LEAVE_OUT: lambda rows: call.with_result(_scores.unscored(by_function, rows))})
 
 
 @guard(ASYNC_REWARDS, emits=[EarlyRollouts], reads=["group"], run_of=instance)
@@ -88,4 +89,4 @@ def async_grpo(call: Call) -> HookBody:
         tokenizer=getattr(loop, "tokenizer", None),
         users_code=lambda: _origin.users_code(loop, "_calculate_rewards", "_score_group", "compute_advantages"),
     )
-    yield Emit(event, {Remedy.LEAVE_OUT: leave_out})
+    call.emit(event, {Remedy.LEAVE_OUT: leave_out})

@@ -7,16 +7,15 @@ from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _tables
 from rlguard.adapters.torch import _first_batches
 from rlguard.adapters.torch._first_batches import FirstBatches, is_ids, unpadded
-from rlguard.adapters.transformers import _embeddings, _templates, _vocabulary
-from rlguard.adapters.trl import _batches, _collation, _origin, _prompt_limit, _splits
+from rlguard.adapters.transformers import _embeddings, _origin, _templates, _vocabulary
+from rlguard.adapters.trl import _batches, _collation, _prompt_limit, _splits
 from rlguard.adapters.trl._generation_batch import GENERATE
 from rlguard.adapters.trl._names import RESIZE
 from rlguard.adapters.trl._targets import group_trainers, in_transformers, moved
 from rlguard.core import settings
 from rlguard.events import Teaching, Tokens
 from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, Emit, HookBody, Unwatched, guard, instance
-from rlguard.rules.tokens import cut_text, no_loss_tokens
+from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
 
 _PREFERENCES = {"dpo", "kto", "cpo", "orpo"}
 _LOSS = tuple(name for name in _origin.LOSS if name != "get_batch_samples")
@@ -37,9 +36,7 @@ def training(call: Call) -> HookBody:
     yield RUN
 
 
-@training.also(
-    in_transformers("trainer:Trainer.get_batch_samples"), supplies=["cut", "limit", "stop_ids", "unknown_ids"], **_INNER
-)
+@training.also(in_transformers("trainer:Trainer.get_batch_samples"), **_INNER)
 def batches(call: Call) -> HookBody:
     yield RUN
     assert call.outer
@@ -48,7 +45,7 @@ def batches(call: Call) -> HookBody:
         return
     if any(isinstance(batch, Mapping) and "shift_labels" in batch and "labels" not in batch for batch in drawn):
         reason = "its batches have only shifted labels, as under Ulysses, so no stop token or loss mask is checked"
-        yield Unwatched(type(trainer), reason)
+        call.run.coverage.cannot_watch(type(trainer), reason, "batches")
     ends = trainer.state.global_step + 1 >= trainer.state.max_steps or bool(settings.REHEARSAL_FOLDER)
     for number, batch in enumerate(drawn, 1):
         if first.done:
@@ -56,26 +53,25 @@ def batches(call: Call) -> HookBody:
         fields = _read(trainer, batch) if isinstance(batch, Mapping) else {}
         last = first.count(len(fields.get("ids", ()))) or (ends and number == len(drawn))
         if fields:
-            yield Emit(Tokens(**fields, **_of_offline_run(call, batch), last=last))
+            call.emit(Tokens(**fields, **_of_offline_run(call, batch), last=last))
 
 
-@training.also(*group_trainers(GENERATE), supplies=["cut", "ignored_stop_ids"], **_INNER)
+@training.also(*group_trainers(GENERATE), **_INNER)
 def generation_batch(call: Call) -> HookBody:
     yield RUN
     if call.instance.model.training:
         batch = call.result if isinstance(call.result, Mapping) else {}
-        yield _rollouts(call, *map(batch.get, ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")))
+        _rollouts(call, *map(batch.get, ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")))
 
 
 @training.also(
     *moved("online_dpo", "OnlineDPO", "_generate"),
     *moved("online_dpo", "OnlineDPO", "_generate_vllm"),
-    supplies=["ignored_stop_ids"],
     **_INNER,
 )
 def online_dpo(call: Call) -> HookBody:
     yield RUN
-    yield _rollouts(call, *call.result[:4])
+    _rollouts(call, *call.result[:4])
 
 
 def _read(trainer: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,7 +120,7 @@ def _of_offline_run(call: Call, batch: Mapping[str, Any]) -> dict[str, Any]:
         **_embeddings.fields(
             trainer.model, trainer.processing_class, batch, as_it_is=not own_loss and not drops_padding
         ),
-        "surveyed": lambda: _surveyed(call),
+        **_what_is_known(call),
         "shuffled": lambda: (
             isinstance(trainer.train_dataset, Sized)
             and not _splits.own_loader(call)
@@ -141,7 +137,8 @@ def _of_run(trainer: Any) -> dict[str, Any]:
     return _vocabulary.fields(trainer.processing_class, config) | {"step": trainer.state.global_step + 1}
 
 
-def _surveyed(call: Call) -> list[str]:
+def _what_is_known(call: Call) -> dict[str, bool]:
+    """Say what the guards on the constructor have seen of all the rows. A subclass may have left it out."""
     trainer = call.instance
     dataset, args = trainer.train_dataset, trainer.args
     supervised = "sft" in _origin.kinds(type(trainer))
@@ -150,11 +147,12 @@ def _surveyed(call: Call) -> list[str]:
     # A piece of a longer text may rightly be all prompt.
     in_pieces = supervised and args.packing and _collation.cuts_into_chunks(args)
     prepared_by_trl = not _callers.first_override(trainer, ("_prepare_dataset",), "trl")
-    known = {
-        no_loss_tokens.RULE.name: in_pieces or (stock and (table or _tables.is_stream(dataset) or not supervised)),
-        cut_text.RULE.name: (stock and table and prepared_by_trl) or call.row_count(trainer, None).cut,
+    census = call.run.census.count(_origin.rows_in(dataset))
+    has_seen_the_masks = stock and census.counted and (table or _tables.is_stream(dataset) or not supervised)
+    return {
+        "masks_are_known": bool(in_pieces or has_seen_the_masks),
+        "cuts_are_known": bool((stock and table and prepared_by_trl and census.counted) or census.cut),
     }
-    return [rule for rule, surveyed in known.items() if surveyed]
 
 
 def _names(trainer: Any) -> dict[str, str]:
@@ -169,12 +167,12 @@ def _names(trainer: Any) -> dict[str, str]:
     return names
 
 
-def _rollouts(call: Call, prompts: Any, prompt_mask: Any, responses: Any, mask: Any) -> Emit | None:
+def _rollouts(call: Call, prompts: Any, prompt_mask: Any, responses: Any, mask: Any) -> None:
     assert call.outer
     trainer, first = call.instance, call.outer.notes["first"]
     if not (is_ids(prompts) and is_ids(responses) and is_ids(mask) and len(prompts) == len(responses)):
         first.count(0)
-        return None
+        return
     # TRL may mask a response whole, for having reached the limit.
     kept = (mask != 0) | (mask == 0).all(dim=1, keepdim=True)
     tools = call.result.get("tool_mask") if isinstance(call.result, Mapping) else None
@@ -189,11 +187,11 @@ def _rollouts(call: Call, prompts: Any, prompt_mask: Any, responses: Any, mask: 
         last=first.count(len(asked)),
         limit=limit,
         cut=[len(prompt) == limit for prompt in asked],
-        surveyed=lambda: [cut_text.RULE.name] * _splits.is_plain_table(trainer.train_dataset),
+        cuts_are_known=lambda: _splits.is_plain_table(trainer.train_dataset),
         ignored_stop_ids=lambda: _ignored_stops(trainer),
         names=names,
     )
-    return Emit(event)
+    call.emit(event)
 
 
 def _ignored_stops(trainer: Any) -> list[int]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlguard.adapters.datasets import _tables
-from rlguard.adapters.transformers import _templates, _vocabulary
-from rlguard.adapters.trl import _origin, _splits
+from rlguard.adapters.transformers import _origin, _templates, _vocabulary
+from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._targets import MAP, stable
+from rlguard.events import Answer, Dataset, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
-from rlguard.rules.data.dropped_rows import Reason
 from rlguard.rules.tokens import template_mismatch
 
 _MASKS = ("completion_mask", "assistant_masks")
@@ -21,10 +21,9 @@ _IDS = ("input_ids", "prompt_ids", "chosen_ids", "completion_ids")
 @guard(
     *(stable(name, "_prepare_dataset") for name in ("DPO", "SFT")),
     stable("KTO", "_prepare_dataset", since="1.10"),
-    rules=[template_mismatch.RULE],
+    emits=[Dataset],
     reads=["dataset", "processing_class", "args", "dataset_name"],
     run_of=instance,
-    users_code=lambda call: _origin.users_code(call.instance, "_prepare_dataset"),
 )
 def answers(call: Call) -> HookBody:
     yield RUN
@@ -32,8 +31,14 @@ def answers(call: Call) -> HookBody:
     if "sample" in call.notes and tokenizer is not None:
         size, rows = call.notes["sample"]
         label = _splits.TRAIN if call["dataset_name"] == "train" else _splits.eval_label(call["dataset_name"])
-        label += ", numbered after unpairing" * (size > (_origin.rows_in(call["dataset"]) or size))
-        yield template_mismatch.check(list(_compared(tokenizer, call["args"], rows)), size, label)
+        event = Dataset(
+            label=label,
+            numbering=_splits.UNPAIRED if size > (_origin.rows_in(call["dataset"]) or size) else "",
+            length=size,
+            answers=lambda: _compared(tokenizer, call["args"], rows),
+            users_code=lambda: _origin.users_code(call.instance, "_prepare_dataset"),
+        )
+        call.emit(event)
 
 
 @answers.also(MAP, reads=["function"], inner=True)
@@ -45,7 +50,7 @@ def tokenising(call: Call) -> HookBody:
         call.outer.notes["sample"] = len(table), dict(zip(numbers, rows, strict=True))
 
 
-def _compared(tokenizer: Any, args: Any, rows: dict[int, dict[str, Any]]) -> Iterator[template_mismatch.Row]:
+def _compared(tokenizer: Any, args: Any, rows: dict[int, dict[str, Any]]) -> Iterator[Answer]:
     masks = _MASKS[1:] if getattr(args, "completion_only_loss", None) is False else _MASKS
     for number, row in rows.items():
         cell = next((row[name] for name in _TEXTS if row.get(name)), None)
@@ -70,4 +75,4 @@ def _compared(tokenizer: Any, args: Any, rows: dict[int, dict[str, Any]]) -> Ite
 
         # A template may mark only the last turn on purpose.
         texts = (_vocabulary.decode(tokenizer, each) for each in (ids, taught))
-        yield template_mismatch.Row(number, _templates.answers_in(cell)[-1:], next(texts), next(texts), reason)
+        yield Answer(number, _templates.answers_in(cell)[-1:], next(texts), next(texts), reason)

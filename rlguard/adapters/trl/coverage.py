@@ -1,18 +1,18 @@
 """Says so when one of TRL's trainers starts and rlguard is not attached to it."""
 
 from rlguard.adapters import _callers
-from rlguard.adapters.trl import _origin
+from rlguard.adapters.transformers import _origin, _trainer
 from rlguard.adapters.trl._targets import in_transformers
 from rlguard.patch import copies
 from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, Unwatched, guard
+from rlguard.patch.guard import guard
 
 _OWN_LOOP = {"xpo", "nash-md"}
 """They derive from Online DPO, and call none of its guarded methods."""
 
 
 @guard(in_transformers("trainer_callback:CallbackHandler.on_train_begin"), run_of=_callers.nearest_self)
-def training_begins(call: Call) -> HookBody:
+def training_begins(call: Call) -> None:
     """Every loop calls this, also one that replaces Trainer.train."""
     trainer = _callers.nearest_self(call)
     if not _origin.is_trl(trainer):
@@ -20,7 +20,8 @@ def training_begins(call: Call) -> HookBody:
     cls = type(trainer)
     kinds = set(_origin.kinds(cls))
     older_rloo = "rloo" in kinds and not hasattr(cls, "_calculate_rewards")
-    if gaps := copies.gaps_in(cls):
-        yield Unwatched(cls, f"it is a copy of one of TRL's trainers, and {'; '.join(gaps)}")
-    elif kinds.isdisjoint(_origin.GUARDED) or kinds & _OWN_LOOP or older_rloo:
-        yield Unwatched(cls, "rlguard has no guards for this trainer's own data preparation or rewards")
+    for gap, parts in copies.gaps_in(cls).items():
+        call.run.coverage.cannot_watch(cls, f"it is a copy of one of TRL's trainers, and {gap}", *parts)
+    if kinds.isdisjoint(_origin.GUARDED) or kinds & _OWN_LOOP or older_rloo:
+        reason = "rlguard has no guards for this trainer's own data preparation or rewards"
+        call.run.coverage.cannot_watch(cls, reason, "rewards" if _trainer.learns_from_rewards(trainer) else "datasets")

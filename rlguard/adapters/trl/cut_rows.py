@@ -1,27 +1,22 @@
 """SFT rows that TRL cuts and keeps. Their lengths are read from the table that it had before."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from rlguard.adapters.datasets import _tables
-from rlguard.adapters.transformers import _embeddings, _templates, _vocabulary
-from rlguard.adapters.trl import _collation, _origin, _splits
+from rlguard.adapters.transformers import _embeddings, _origin, _templates, _vocabulary
+from rlguard.adapters.trl import _collation, _splits
 from rlguard.adapters.trl._collation import Collation
 from rlguard.adapters.trl._splits import TRAIN, Split
 from rlguard.adapters.trl._targets import MAP, constructors
 from rlguard.core import policy, settings
+from rlguard.events import Cut, Dataset, Limit
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
-from rlguard.rules.tokens import cut_text, stop_token
 
 
-@guard(
-    *constructors("SFT"),
-    rules=[cut_text.RULE, stop_token.RULE],
-    reads=["train_dataset"],
-    run_of=instance,
-    users_code=_splits.own_loader,
-)
+@guard(*constructors("SFT"), emits=[Dataset], reads=["train_dataset"], run_of=instance)
 def cut_rows(call: Call) -> HookBody:
     wholes = call.notes["whole"] = []
     yield RUN
@@ -36,48 +31,54 @@ def cut_rows(call: Call) -> HookBody:
         in_pieces = packed and _collation.cuts_into_chunks(args)
         if table is not None and args.max_length and not in_pieces and "input_ids" in table.column_names:
             keep_end = not packed and getattr(args, "truncation_mode", "") == "keep_end"
-            yield from _survey(call, dataclasses.replace(split, dataset=table), packed, keep_end)
+            _announce(call, split, table, packed, keep_end)
 
 
 @cut_rows.also(MAP, reads=["function"], inner=True)
-def before_cutting(call: Call) -> HookBody:
+def before_cutting(call: Call) -> None:
     if call.outer and _origin.is_helper(call.outer.instance, call["function"], "truncate", "_pack_"):
         call.outer.notes["whole"].append(call.instance)
-    yield None
 
 
-def _survey(call: Call, split: Split, packed: bool, keep_end: bool) -> HookBody:
-    trainer, table, limit = call.instance, split.dataset, call.instance.args.max_length
-    lengths = _tables.lengths(table, "input_ids")
-    if not len(long := (lengths > limit).nonzero()[0]):
-        return
+def _announce(call: Call, split: Split, table: Any, packed: bool, keep_end: bool) -> None:
+    trainer, limit = call.instance, call.instance.args.max_length
     window = slice(-limit, None) if keep_end else slice(limit)
     collation = dataclasses.replace(Collation.of(trainer.data_collator, trainer.args), window=window)
+
+    def keeps_a_stop() -> bool:
+        if keep_end or split.label != TRAIN or not event.cuts or event.cuts[0].harmless:
+            return True
+        return bool(_tables.lengths(table, "input_ids").min() <= limit) or _teaches_a_stop(trainer, table, collation)
+
+    event: Dataset = split.event(
+        trainer,
+        table,
+        cuts=lambda: _cuts(trainer, table, collation, packed, keep_end),
+        keeps_a_stop=keeps_a_stop,
+        users_code=lambda: _splits.own_loader(call),
+    )
+    call.emit(event)
+
+
+def _cuts(trainer: Any, table: Any, collation: Collation, packed: bool, keep_end: bool) -> Iterator[Cut]:
+    lengths, tokens = _tables.lengths(table, "input_ids"), trainer.args.max_length
+    if not len(long := (lengths > tokens).nonzero()[0]):
+        return
     has_answers = _has_answers(trainer, table, int(long[0]), collation)
     if not (has_answers or policy.is_collecting() or settings.REHEARSAL_FOLDER):
         return
-    columns = collation.columns_of(table)
-    seen = zip(long.tolist(), _tables.arrays(table.select(long), columns), strict=True)
+    seen = zip(long.tolist(), _tables.arrays(table.select(long), collation.columns_of(table)), strict=True)
     # What is cut off may be only the padding of a row that its owner has tokenised.
     harmed = {
-        number: collation.has_no_loss(row) for number, row in seen if keep_end or collation.mask(row)[limit:].any()
+        number: collation.has_no_loss(row) for number, row in seen if keep_end or collation.mask(row)[tokens:].any()
     }
-    if not (rows := [number for number, has_no_loss in harmed.items() if not has_no_loss]):
-        return
-    effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
-    fix = cut_text.length_to_fit("max_length", lengths[list(harmed)].tolist(), len(table))
-    # Only before packing has TRL shuffled the table that it cuts.
-    shuffled = packed and getattr(trainer.args, "shuffle_dataset", False)
-    numbers = sorted(_tables.positions(table)[rows].tolist()) if shuffled else rows
-    fault = cut_text.in_dataset(
-        "row", numbers, len(table), cut_text.Limit(limit, f"max_length={limit}", effect, fix), complete=True
-    )
-    assert fault
-    fault.where, fault.routine = split.where, not has_answers
-    all_cut = has_answers and split.label == TRAIN and len(long) == len(table) and not keep_end
-    yield split.shown(fault, trainer)
-    if all_cut and not _teaches_a_stop(trainer, table, collation):
-        yield stop_token.all_cut(len(table), f"each is cut at max_length={limit}", fix, split.where)
+    if rows := [number for number, has_no_loss in harmed.items() if not has_no_loss]:
+        # Only before packing has TRL shuffled the table that it cuts.
+        if packed and getattr(trainer.args, "shuffle_dataset", False):
+            rows = sorted(_tables.positions(table)[rows].tolist())
+        effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
+        limit = Limit(tokens, f"max_length={tokens}", effect, "raise max_length")
+        yield Cut("row", rows, limit, lengths=lengths[list(harmed)].tolist(), harmless=not has_answers)
 
 
 def _has_answers(trainer: Any, table: Any, number: int, collation: Collation) -> bool:

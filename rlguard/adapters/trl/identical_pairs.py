@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from rlguard.adapters.datasets import _dropped_pairs, _tables
-from rlguard.adapters.trl import _origin, _splits
+from rlguard.adapters.transformers import _origin
+from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._pairs import LAYOUTS, Truncation, columns_in, dpo_truncation
 from rlguard.adapters.trl._splits import TRAIN, Split
 from rlguard.adapters.trl._targets import COLLATOR, in_transformers, moved, stable
 from rlguard.adapters.trl._training_pairs import TrainingPairs
+from rlguard.events import Dataset
 from rlguard.patch.call import Call
 from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
-from rlguard.rules.data import empty_dataset, identical_pair
+from rlguard.rules.data import identical_pair
 
 # With these losses an identical pair has no gradient. Any other may still learn from it.
 _MARGIN_LOSSES = {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "apo_zero", "udpo"}
@@ -26,7 +28,7 @@ _SAME_TEXT = ("chosen", "rejected")
     stable("Reward", "__init__"),
     *moved("cpo", "CPO", "__init__"),
     *moved("orpo", "ORPO", "__init__"),
-    rules=[identical_pair.RULE, empty_dataset.RULE],
+    emits=[Dataset],
     subclasses=True,
     run_of=instance,
 )
@@ -44,18 +46,15 @@ def identical_pairs(call: Call) -> HookBody:
     call.memory(trainer.data_collator)["truncation"] = truncation if streamed else None
     for split in splits:
         if _tables.is_table(split.dataset):
-            yield from _check_table(call, split, truncation)
+            _announce(call, split, truncation)
 
 
-@identical_pairs.also(
-    COLLATOR, rules=[identical_pair.RULE], reads=["features"], needs_memory="truncation", run_of=instance
-)
-def streamed_pairs(call: Call) -> HookBody:
+@identical_pairs.also(COLLATOR, emits=[Dataset], reads=["features"], needs_memory="truncation", run_of=instance)
+def streamed_pairs(call: Call) -> None:
     """They are only reported: a filter would change the stream's saved state."""
     truncation = call.memory(call.instance)["truncation"]
-    for row in call["features"]:
-        if isinstance(row, Mapping) and (reason := truncation.reason(row)):
-            yield identical_pair.in_batch(reason)
+    reasons = (truncation.reason(row) if isinstance(row, Mapping) else None for row in call["features"])
+    call.emit(Dataset(identical={row: reason for row, reason in enumerate(reasons) if reason}))
 
 
 @identical_pairs.also(
@@ -96,8 +95,8 @@ def _resumed_state(call: Call) -> Path | None:
     return state_file if state_file and state_file.is_file() else None
 
 
-def _check_table(call: Call, split: Split, truncation: Truncation) -> HookBody:
-    trainer, table, size = call.instance, split.dataset, len(split.dataset)
+def _announce(call: Call, split: Split, truncation: Truncation) -> None:
+    trainer, table = call.instance, split.dataset
     if not (columns := columns_in(table.column_names)):
         return
     found = {row: why for row, ids in enumerate(_tables.arrays(table, columns)) if (why := truncation.reason(ids))}
@@ -106,23 +105,18 @@ def _check_table(call: Call, split: Split, truncation: Truncation) -> HookBody:
     pairs = TrainingPairs(table, rows if droppable else [], trainer.args.max_steps)
     if split.label == TRAIN:
         call.memory(trainer)["pairs"] = pairs
-    if not found:
-        return
-    if columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
+    if found and columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
         # CPO and ORPO cut while they build the dataset, but keep the texts.
         texts = zip(rows, *(_tables.cells(table.select(rows), side) for side in _SAME_TEXT), strict=True)
         cut = identical_pair.cut("max_length", trainer.max_length)
         found |= {row: cut for row, chosen, rejected in texts if chosen != rejected}
-    fault = identical_pair.check(
-        dict(zip(split.source_rows(rows), found.values(), strict=True)),
-        size,
-        drop=(lambda: pairs.without(trainer, rows)) if droppable else None,
-        where=split.where,
+    event = split.event(
+        trainer,
+        identical=dict(zip(split.source_rows(rows), found.values(), strict=True)),
         users_code=_users_code(call, table) if droppable else "",
         held_back=pairs.what_has_counted_them(trainer) if droppable else "",
     )
-    if (yield split.shown(fault, trainer)):
-        yield empty_dataset.after_dropping(fault, fatal=True)
+    _dropped_pairs.emit(call, event, (lambda: pairs.without(trainer, rows)) if droppable else None)
 
 
 def _users_code(call: Call, table: Any) -> str:

@@ -1,53 +1,52 @@
 """Rows that TRL cannot read: null, of the wrong type, or in ShareGPT's form."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlguard.adapters.datasets import _tables
-from rlguard.adapters.trl import _origin, _splits
+from rlguard.adapters.datasets import _cells, _tables
+from rlguard.adapters.transformers import _origin
+from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._generation_batch import GENERATE
 from rlguard.adapters.trl._splits import TRAIN, Split
 from rlguard.adapters.trl._targets import constructors, in_transformers
+from rlguard.events import BadColumn, Dataset, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, NOT_OURS, HookBody, guard, instance
-from rlguard.rules.base import Fault, quoted
-from rlguard.rules.data import malformed_row
+from rlguard.rules.base import quoted
 
 _ONLINE = ("GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer")
 _TOKENISED = {"input_ids", "chosen_ids", "chosen_input_ids", "input_ids_chosen"}
 _ANSWERS = ("prompt", "completion", "chosen", "rejected", "messages", "text")
-_RENDERED = (malformed_row.GPT_ROLE, malformed_row.FROM_AND_VALUE, malformed_row.NO_CONTENT)
-
-Problem = Callable[[Any], str | None]
+_RENDERED = (_cells.GPT_ROLE, _cells.FROM_AND_VALUE, _cells.NO_CONTENT)
 
 
-@guard(*constructors(), rules=[malformed_row.RULE], reads=["args", "train_dataset", "eval_dataset"], run_of=instance)
+@guard(*constructors(), emits=[Dataset], reads=["args", "train_dataset", "eval_dataset"], run_of=instance)
 def rows(call: Call) -> HookBody:
     yield ATTEMPT
     trainer, online = call.instance, call.target.class_name in _ONLINE
     crashed = call.error is not None
     if (crashed and not _crashed_on_data(call)) or _origin.users_code(trainer, "_prepare_dataset", "tokenize_row"):
         return
-    if online and (crashed or _makes_own_prompts(call)):
-        return
     for split in _splits.labelled(call["train_dataset"], call["eval_dataset"]):
-        if _splits.is_plain_table(split.dataset) and len(split.dataset):
-            fault = _after_crash(call, split.dataset) if crashed else _without_crash(call, split, online)
-            if fault:
-                fault.where = split.label
-                yield fault
+        if not _tables.is_table(split.dataset) or not len(split.dataset) or (online and crashed):
+            continue
+        if online:  # these trainers prepare nothing beforehand
+            call.emit(split.event(trainer, dropped={}))
+        if _splits.is_plain_table(split.dataset) and not (online and _makes_own_prompts(call)):
+            find = functools.partial(_after_crash if crashed else _without_crash, call, split)
+            call.emit(split.event(trainer, bad_columns=find))
     if crashed and _tables.is_stream(call["train_dataset"]):
-        yield _streamed_row(call)
+        _announce_streamed_row(call)
 
 
-@guard(in_transformers("trainer:Trainer.train"), rules=[malformed_row.RULE], run_of=instance)
+@guard(in_transformers("trainer:Trainer.train"), emits=[Dataset], run_of=instance)
 def streams(call: Call) -> HookBody:
     if not _origin.is_trl(call.instance):
         yield NOT_OURS
     yield ATTEMPT
     if call.error is not None and _tables.is_stream(call.instance.train_dataset):
-        yield _streamed_row(call)
+        _announce_streamed_row(call)
 
 
 def _crashed_on_data(call: Call) -> bool:
@@ -82,48 +81,38 @@ def _columns(call: Call, present: list[str]) -> list[str]:
     return ["prompt", "completion"] if prompt else chats[:1] or [getattr(args, "dataset_text_field", "text")]
 
 
-def _after_crash(call: Call, table: Any) -> Fault | None:
-    columns, size = _columns(call, table.column_names), len(table)
+def _after_crash(call: Call, split: Split) -> list[BadColumn]:
+    table = split.dataset
+    columns, every_row = _columns(call, table.column_names), range(len(table))
     for column in columns:
         if column not in table.column_names:
-            return _missing(call, table, column) if isinstance(call.error, KeyError) else None
-        if fault := malformed_row.check_column(column, map(_problem_in(column), _tables.cells(table, column)), size):
-            return fault
+            setting = "dataset_text_field" if column == getattr(call["args"], "dataset_text_field", None) else ""
+            return _cells.missing(column, table.column_names, setting) if isinstance(call.error, KeyError) else []
+        if bad := _cells.in_column(column, (_problem(cell, column) for cell in _tables.cells(table, column))):
+            return bad
     firsts = {column: next(_tables.cells(table, column)) for column in columns if column != "label"}
     texts = [column for column, cell in firsts.items() if isinstance(cell, str)]
     if texts and (chats := [column for column in firsts if column not in texts]):
         problem = f"is text, while {quoted(chats[:1])} holds messages"
-        return malformed_row.found(texts[0], range(size), problem, size, "make both text, or both lists of messages")
-    if columns == ["messages"] and texts:
-        return malformed_row.found("messages", range(size), malformed_row.NOT_MESSAGES, size)
-    return None
+        return [BadColumn(texts[0], Reason(problem, "make both text, or both lists of messages"), every_row)]
+    return [BadColumn("messages", _cells.NOT_MESSAGES, every_row)] if columns == ["messages"] and texts else []
 
 
-def _missing(call: Call, table: Any, column: str) -> Fault:
-    fault = malformed_row.missing_column(column, table.column_names, "dataset_text_field")
-    if column != getattr(call["args"], "dataset_text_field", None):
-        fault.fix = f"rename one of them to {quoted([column])}"
-    return fault
-
-
-def _without_crash(call: Call, split: Split, online: bool) -> Fault | None:
+def _without_crash(call: Call, split: Split) -> Iterator[BadColumn]:
     """An online trainer reads a row only when it comes to it. The others have rendered every row somehow."""
-    trainer, table = call.instance, split.dataset
+    trainer, table, online = call.instance, split.dataset, call.target.class_name in _ONLINE
     template = str(getattr(trainer.processing_class, "chat_template", None) or "")
     for column in [column for column in _columns(call, table.column_names) if column in table.column_names]:
-        problem = _problem_in(column, template)
+        problem = functools.partial(_problem, column=column, template=template)
         if not (problem(next(_tables.cells(table, column))) or _has_nulls(table.data.column(column))):
             continue
         # An offline trainer that has got past a null does not read that column.
         problems = [
             each if online or each in _RENDERED else None for each in map(problem, _tables.cells(table, column))
         ]
-        if fault := malformed_row.check_column(column, problems, len(table)):
-            crashes = online and malformed_row.NULL in problems and trainer.args.max_steps < 0
-            fatal = split.label == TRAIN and (crashes or _origin.rows_in(trainer.train_dataset) == 0)
-            fault.default = "raise" if fatal else "warn"
-            return fault
-    return None
+        crashes = online and _cells.NULL in problems and trainer.args.max_steps < 0
+        fatal = split.label == TRAIN and (crashes or _origin.rows_in(trainer.train_dataset) == 0)
+        yield from _cells.in_column(column, problems, fatal)
 
 
 def _has_nulls(column: Any) -> bool:
@@ -139,33 +128,28 @@ def _has_nulls(column: Any) -> bool:
     return False
 
 
-def _problem_in(column: str, template: str | None = None) -> Problem:
-    """With a chat template, also what it renders without an error."""
-    return functools.partial(_problem, column=column, template=template)
-
-
-def _problem(cell: Any, column: str, template: str | None) -> str | None:
+def _problem(cell: Any, column: str, template: str | None = None) -> Reason | None:
+    """With a chat template, this also finds what that renders without an error."""
     if cell is None:
-        return malformed_row.NULL
+        return _cells.NULL
+    kind = f"has the type {type(cell).__name__}"
     if column == "label":
-        return None if isinstance(cell, (bool, int, float)) else f"has the type {type(cell).__name__}, not bool"
-    if malformed_row.is_sharegpt_message(cell):
-        return malformed_row.SHAREGPT_PAIR
+        return None if isinstance(cell, (bool, int, float)) else _cells.to_mend(f"{kind}, not bool")
+    if _cells.is_sharegpt_message(cell):
+        return _cells.SHAREGPT_PAIR
     if not isinstance(cell, list):
-        return (
-            None if isinstance(cell, str) else f"has the type {type(cell).__name__}, and is neither text nor messages"
-        )
+        return None if isinstance(cell, str) else _cells.to_mend(f"{kind}, and is neither text nor messages")
     if column == "conversations":  # SFT renames these keys, and leaves the roles
         cell = [_renamed(each) if isinstance(each, Mapping) else each for each in cell]
-    problem = malformed_row.chat_problem(cell)
+    problem = _cells.chat_problem(cell)
     if template is None:
         return problem
-    if problem == malformed_row.FROM_AND_VALUE and "from" in template:
+    if problem == _cells.FROM_AND_VALUE and "from" in template:
         return None
     roles = () if problem else {message["role"] for message in cell}
     unknown = "gpt" in roles and "'gpt'" not in template and '"gpt"' not in template
-    has_other_text = problem == malformed_row.NO_CONTENT and all(_has_text(message) for message in cell)
-    return malformed_row.GPT_ROLE if unknown else None if has_other_text else problem
+    has_other_text = problem == _cells.NO_CONTENT and all(_has_text(message) for message in cell)
+    return _cells.GPT_ROLE if unknown else None if has_other_text else problem
 
 
 def _renamed(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,14 +161,14 @@ def _has_text(message: Mapping[str, Any]) -> bool:
     return any(value is not None for key, value in message.items() if key != "role")
 
 
-def _streamed_row(call: Call) -> Fault | None:
-    """It is still in the frame of TRL's function that failed on it."""
+def _announce_streamed_row(call: Call) -> None:
+    """The row is still the first argument of TRL's function that failed on it."""
     frames = [frame for frame in call.crashed_frames() if frame.f_globals.get("__name__", "").startswith("trl.")]
     if frames and frames[-1].f_code.co_name == "_func":  # it calls the user's formatting_func
-        return None
-    row = next((each for frame in reversed(frames) if isinstance(each := frame.f_locals.get("example"), Mapping)), {})
+        return
+    firsts = (frame.f_locals.get(name) for frame in reversed(frames) for name in frame.f_code.co_varnames[:1])
+    row = next((each for each in firsts if isinstance(each, Mapping) and not set(_ANSWERS).isdisjoint(each)), {})
     read = [column for column in _ANSWERS if column in row]
-    for column in read[:-1] if len(read) > 1 and read[-1] == "text" else read:
-        if problem := _problem(row[column], column, None):
-            return malformed_row.found(column, (), problem, None)
-    return None
+    read = read[:-1] if len(read) > 1 and read[-1] == "text" else read
+    if bad := [BadColumn(column, problem) for column in read if (problem := _problem(row[column], column))]:
+        call.emit(Dataset(bad_columns=bad))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlguard.adapters import _callers
-from rlguard.adapters.trl import _origin
+from rlguard.adapters.transformers import _origin
 from rlguard.patch.call import Call
 from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
 from rlguard.patch.targets import Target
@@ -16,7 +16,7 @@ from rlguard.rules.rewards import generation_failed, generation_order
 
 
 @guard(
-    Target("transformers.generation.continuous_batching:ContinuousMixin.generate_batch", "0.23", framework="trl"),
+    Target("transformers.generation.continuous_batching:ContinuousMixin.generate_batch", "4.56", framework="trl"),
     rules=[generation_failed.RULE, generation_order.RULE],
     reads=["inputs"],
     run_of=_callers.nearest_self,

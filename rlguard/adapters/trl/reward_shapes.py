@@ -66,14 +66,13 @@ def shape(call: Call) -> HookBody:
 
 
 @shape.also(Target("trl.extras.profiling:profiling_context", "0.19"), inner=True)
-def before_each_function(call: Call) -> HookBody:
+def before_each_function(call: Call) -> None:
     """GRPO and RLOO come here before each function, while the last one's output is still at hand."""
     frame = _callers.nearest(call)
     if call.outer and frame and frame.f_code is call.outer.function.__code__:
         notes, local = call.outer.notes, frame.f_locals
         _note_latest(notes, local)
         notes.update(frame=frame, column=local["i"])
-    yield None
 
 
 @guard(ASYNC_REWARDS, rules=[malformed_reward.RULE], reads=["group"], local_names=["all_rewards"], run_of=instance)

@@ -5,13 +5,14 @@ from rlguard.adapters.transformers import _vocabulary
 from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._targets import constructors
 from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, guard
+from rlguard.patch.guard import guard
 
 
 @guard(*constructors(), reads=["train_dataset", "eval_dataset", "processing_class"])
-def given(call: Call) -> HookBody:
+def given(call: Call) -> None:
     if call.wants_evidence:
         tokenizer = _vocabulary.tokenizer_in(call["processing_class"])
         splits = _splits.labelled(call["train_dataset"], call["eval_dataset"])
-        call.keep_sources(call.instance, {each.label: _sources.table(each.dataset, tokenizer) for each in splits})
-    yield None
+        call.run_of(call.instance).sources.update(
+            {each.label: _sources.table(each.dataset, tokenizer) for each in splits}
+        )

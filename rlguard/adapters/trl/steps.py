@@ -2,14 +2,15 @@
 
 from collections.abc import Sized
 
-from rlguard.adapters.trl import _origin, _splits
+from rlguard.adapters.transformers import _origin
+from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._splits import TRAIN
 from rlguard.adapters.trl._targets import group_trainers, in_transformers
+from rlguard.events import Dataset, Reason
 from rlguard.patch import wrappers
 from rlguard.patch.call import Call
 from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
 from rlguard.rules.base import Fault
-from rlguard.rules.data import empty_dataset
 from rlguard.rules.lifecycle import zero_steps
 
 
@@ -22,7 +23,7 @@ def train_sampler(call: Call) -> HookBody:
         yield zero_steps.check_rows(sampler.num_samples, sampler.batch_size, setting)
 
 
-@guard(in_transformers("trainer:Trainer.train"), rules=[empty_dataset.RULE, zero_steps.RULE], run_of=instance)
+@guard(in_transformers("trainer:Trainer.train"), rules=[zero_steps.RULE], emits=[Dataset], run_of=instance)
 def train(call: Call) -> HookBody:
     """Covers every trainer, and streams, whose length shows only in the outcome."""
     trainer = call.instance
@@ -31,7 +32,8 @@ def train(call: Call) -> HookBody:
         return
     dataset = trainer.train_dataset
     if isinstance(dataset, Sized) and not _splits.own_loader(call) and not len(dataset):
-        yield empty_dataset.found(TRAIN, cause="it was given empty, or emptied", fix="check how it is loaded")
+        reason = Reason("it was given empty, or emptied", "check how it is loaded")
+        call.emit(Dataset(label=TRAIN, length=0, why_empty=reason))
         return
     yield RUN
     args = trainer.args

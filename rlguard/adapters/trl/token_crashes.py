@@ -5,21 +5,19 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from rlguard.adapters.transformers import _embeddings, _vocabulary
+from rlguard.adapters.transformers import _embeddings, _origin, _vocabulary
 from rlguard.adapters.transformers._embeddings import LateIds
-from rlguard.adapters.trl import _origin
 from rlguard.adapters.trl._names import RESIZE
 from rlguard.adapters.trl._targets import constructors, in_transformers
+from rlguard.events import Dataset
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, HookBody, guard, instance
-from rlguard.rules.tokens import stop_token, unknown_token
+from rlguard.rules.tokens import unknown_token
 
-_RULES = [unknown_token.RULE, stop_token.RULE]
+_REPORTS: dict[str, Any] = {"rules": [unknown_token.RULE], "emits": [Dataset], "run_of": instance}
 
 
-@guard(
-    in_transformers("trainer:Trainer.train"), in_transformers("trainer:Trainer.evaluate"), rules=_RULES, run_of=instance
-)
+@guard(in_transformers("trainer:Trainer.train"), in_transformers("trainer:Trainer.evaluate"), **_REPORTS)
 def running(call: Call) -> HookBody:
     if not _origin.is_trl(call.instance):
         yield NOT_OURS
@@ -27,7 +25,7 @@ def running(call: Call) -> HookBody:
     yield from _explain(call, call.instance.processing_class)
 
 
-@running.also(*constructors(), rules=_RULES, reads=["processing_class"], run_of=instance)
+@running.also(*constructors(), reads=["processing_class"], **_REPORTS)
 def building(call: Call) -> HookBody:
     """The reference's log-probs may be worked out here."""
     yield ATTEMPT
@@ -59,7 +57,7 @@ def _explain(call: Call, processor: Any) -> HookBody:
         late.see([ids for prompts in _prompts(call, tokenizer) for ids in prompts])
         yield late.explain(call, vars(call.instance).get("model"), tokenizer, RESIZE)
     elif tokenizer.eos_token_id is None and _is_about_eos(call):
-        yield stop_token.no_eos()
+        call.emit(Dataset(has_eos=False))
 
 
 def _prompts(call: Call, tokenizer: Any) -> Iterator[list[Any]]:

@@ -1,8 +1,5 @@
-"""Guards for verl."""
+"""The adapters and the guards for verl."""
 
-from rlguard.adapters.ray._mailbox import RayBoard
-from rlguard.adapters.torch._ranks import PEERS, roll_call
-from rlguard.core.host import Host
+from rlguard.adapters.ray._host import ON_RAY
 
-HOST = Host(peers=PEERS, board=RayBoard())
-ROLL_CALL = roll_call("verl")
+HOST = ON_RAY

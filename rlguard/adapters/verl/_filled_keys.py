@@ -2,23 +2,16 @@
 
 from collections.abc import Iterable
 
-from rlguard.adapters.ray._mailbox import RayBoard
-from rlguard.core import runs
+from rlguard.patch.call import Call
 
-_TOPIC = "filled reward keys"
-
-
-def note(keys: Iterable[str]) -> None:
-    known = _in_this_process()
-    for key in set(keys) - known:
-        known.add(key)
-        RayBoard().put(f"{_TOPIC}/{key}", key)
+_FOLDER = "filled reward keys"
 
 
-def of_the_job() -> set[str]:
-    return _in_this_process() | set(RayBoard().under(_TOPIC))
+def note(call: Call, keys: Iterable[str]) -> None:
+    for key in keys:
+        if call.run.once.is_new((_FOLDER, key)):
+            call.run.channel.post(f"{_FOLDER}/{key.encode().hex()}", key)
 
 
-def _in_this_process() -> set[str]:
-    known: set[str] = runs.of(None).memory(_TOPIC, set)
-    return known
+def of_the_job(call: Call) -> set[str]:
+    return set(call.run.channel.read_all(_FOLDER).values())

@@ -135,9 +135,7 @@ class Layout:
     def _model_ways(self, model: str) -> int | None:
         """The GPUs that share one row. None for an engine whose layout is unknown."""
         if self._strategy(model) == "megatron":
-            ways = (
-                self._get(f"{model}.megatron.{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline")
-            )
+            ways = (self._get(f"{model}.megatron.{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline"))
             return self._sequence_ways(model) * int(math.prod(ways))
         return self._sequence_ways(model) if self._is_fsdp(model) else None
 

@@ -1,16 +1,18 @@
 """verl's supervised trainers. They are defined in the script that is run, which no import hook sees."""
 
 import copy
+import functools
 from typing import Any
 
 from rlguard.adapters import _callers
+from rlguard.events import Dataset
+from rlguard.patch.call import Call
 from rlguard.patch.targets import Target
-from rlguard.rules.base import Source
 
 _READERS = ("__getitem__", "_build_messages", "_process_single_message", "_process_message_tokens")
 CONSTRUCTORS = (
     "verl.utils.dataset.multiturn_sft_dataset:MultiTurnSFTDataset.__init__",
-    Target("verl.utils.dataset.sft_dataset:SFTDataset.__init__", None),
+    Target("verl.utils.dataset.sft_dataset:SFTDataset.__init__", through="0.6.1"),
 )
 
 
@@ -38,10 +40,19 @@ def is_surveyed(dataset: Any) -> bool:
     return _callers.derives_from(dataset, "verl") and not _callers.first_override(dataset, _READERS, "verl")
 
 
-def source(dataset: Any) -> Source:
-    def read(row: int) -> dict[str, Any]:
-        if hasattr(dataset, "messages"):
-            return {"source_row": row, "text": chat(dataset, row)}
-        return {"source_row": row, "prompt": dataset.prompts[row], "text": dataset.responses[row]}
+def event(call: Call, **fields: Any) -> Dataset:
+    """Describe the dataset whose constructor has run."""
+    dataset = call.instance
+    if getattr(dataset, "shuffle", False) and getattr(dataset, "max_samples", -1) == len(dataset):
+        fields["numbering"] = "rows are counted in the random sample that max_samples has drawn"
+    users_code = _callers.first_override(dataset, ("__init__",), "verl")
+    return Dataset(
+        length=len(dataset), evidence=lambda: functools.partial(row, dataset), users_code=users_code, **fields
+    )
 
-    return read
+
+def row(dataset: Any, number: int) -> dict[str, Any]:
+    """Return its columns for the evidence."""
+    if hasattr(dataset, "messages"):
+        return {"source_row": number, "text": chat(dataset, number)}
+    return {"source_row": number, "prompt": dataset.prompts[number], "text": dataset.responses[number]}

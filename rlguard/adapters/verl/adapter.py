@@ -7,7 +7,7 @@ from rlguard.adapters.verl._names import REWARD_FUNCTION
 from rlguard.adapters.verl._scored_batch import ScoredBatch
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, Unwatched, guard
+from rlguard.patch.guard import RUN, HookBody, guard
 from rlguard.patch.targets import Target
 from rlguard.rules.repairs import Remedy
 
@@ -15,7 +15,6 @@ from rlguard.rules.repairs import Remedy
 @guard(
     "verl.trainer.ppo.ray_trainer:compute_advantage",
     emits=[Rollouts, EarlyRollouts],
-    supplies=["extra_scores"],
     reads=["data", "adv_estimator"],
     run_of=_trainer.of,
 )
@@ -28,13 +27,13 @@ def advantages(call: Call) -> HookBody:
     fields, teacher = batch.fields(), batch.has_teacher
     remedies = {Remedy.LEAVE_OUT: batch.leave_out, Remedy.ZERO: batch.zero}
     if batch.baseline != "own":
-        yield Emit(EarlyRollouts(**fields, other_signal=teacher), remedies)
+        call.emit(EarlyRollouts(**fields, other_signal=teacher), remedies)
     yield RUN
     if batch.baseline == "own":  # it may give a NaN a meaning, so its result is awaited
-        yield Emit(EarlyRollouts(**fields, other_signal=teacher, advantages=batch.advantages), remedies)
+        call.emit(EarlyRollouts(**fields, other_signal=teacher, advantages=batch.advantages), remedies)
     # A KL term in the reward may be a way to learn from the reference model.
     other_signal = teacher or fields["kl_in_reward"]
-    yield Emit(Rollouts(**fields, **batch.outcome(), other_signal=other_signal), remedies)
+    call.emit(Rollouts(**fields, **batch.outcome(), other_signal=other_signal), remedies)
 
 
 @advantages.also(Target("verl.trainer.ppo.v1.trainer_base:PPOTrainer._compute_advantage", "0.9"), reads=["batch"])
@@ -44,11 +43,12 @@ def queued_batch(call: Call) -> HookBody:
 
 
 @advantages.also("verl.utils.tracking:Tracking.log", reads=["data"], run_of=_trainer.of)
-def step_is_logged(call: Call) -> HookBody:
+def step_is_logged(call: Call) -> None:
     """Forks and recipes often bring their own compute_advantage, but still log through verl."""
     trainer = _trainer.of(call) if "critic/advantages/mean" in call["data"] else None
     if trainer is not None and not call.memory(trainer).get("saw a batch"):
-        yield Unwatched(type(trainer), "it makes advantages without verl's compute_advantage, so no reward is checked")
+        reason = "it makes advantages without verl's compute_advantage, so no reward is checked"
+        call.run.coverage.cannot_watch(type(trainer), reason, "rewards")
 
 
 @guard(
@@ -57,10 +57,10 @@ def step_is_logged(call: Call) -> HookBody:
     reads=["infos_dict"],
     run_of=_trainer.of,
 )
-def validation(call: Call) -> HookBody:
+def validation(call: Call) -> None:
     rewards = call["infos_dict"].get("reward")
     if rewards is not None and all(isinstance(reward, Real) for reward in rewards):
         step, names = getattr(_trainer.of(call), "global_steps", None), {"reward_code": REWARD_FUNCTION}
-        yield Emit(
+        call.emit(
             EarlyRollouts(training=False, step=step, rewards=list(rewards), groups=range(len(rewards)), names=names)
         )

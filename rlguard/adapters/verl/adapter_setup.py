@@ -8,11 +8,11 @@ from rlguard.adapters.verl import _layout, _trainer
 from rlguard.adapters.verl._layout import Layout
 from rlguard.events import Setup, TrainingSet
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Emit, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.data import batch_stride
 
-_REPORTS: dict[str, Any] = {"rules": [batch_stride.RULE], "emits": [Setup], "supplies": ["divisions"]}
+_REPORTS: dict[str, Any] = {"rules": [batch_stride.RULE], "emits": [Setup]}
 
 
 @guard(
@@ -23,15 +23,15 @@ _REPORTS: dict[str, Any] = {"rules": [batch_stride.RULE], "emits": [Setup], "sup
 )
 def validated(call: Call) -> HookBody:
     yield RUN
-    yield from _describe(call["config"], call["use_reference_policy"], call["use_critic"])
+    yield from _describe(call, call["config"], call["use_reference_policy"], call["use_critic"])
 
 
 @validated.also(
-    Target("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", None), run_of=instance, **_REPORTS
+    Target("verl.trainer.ppo.ray_trainer:RayPPOTrainer._validate_config", through="0.5.0"), run_of=instance, **_REPORTS
 )
 def validated_by_trainer(call: Call) -> HookBody:
     yield RUN
-    yield from _describe(call.instance.config, call.instance.use_reference_policy, call.instance.use_critic)
+    yield from _describe(call, call.instance.config, call.instance.use_reference_policy, call.instance.use_critic)
 
 
 @guard(*_trainer.LOADERS, emits=[TrainingSet], run_of=instance)
@@ -40,15 +40,15 @@ def training_set(call: Call) -> HookBody:
     yield RUN
     dataset = getattr(call.instance, "train_dataset", None)
     if isinstance(dataset, Sized) and _callers.has_last_word(call) and not call.instance.config.trainer.get("val_only"):
-        yield Emit(TrainingSet(rows=call.row_count(dataset, len(dataset))))
+        call.emit(TrainingSet(rows=call.run_of(dataset).census.count(len(dataset))))
 
 
-def _describe(config: Any, reference: bool, critic: bool) -> HookBody:
+def _describe(call: Call, config: Any, reference: bool, critic: bool) -> HookBody:
     if _trainer.setting(config, "trainer.val_only"):
         return
     layout = Layout(config, reference=bool(reference), critic=bool(critic))
     sizes = layout.sizes
-    yield Emit(
+    call.emit(
         Setup(
             samples_per_row=sizes[_layout.SAMPLES],
             batch_size=sizes[_layout.MINI] * sizes[_layout.SAMPLES],

@@ -10,9 +10,9 @@ from rlguard.adapters.verl import _sft, _trainer
 from rlguard.core import settings
 from rlguard.events import Division, Setup, Tokens
 from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, NOT_OURS, Emit, HookBody, Unwatched, guard, instance
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, HookBody, guard, instance
 from rlguard.patch.targets import Target
-from rlguard.rules.tokens import cut_text, no_loss_tokens, unknown_token
+from rlguard.rules.tokens import unknown_token
 
 _BATCH, _MICRO, _RANKS = "data.train_batch_size", "data.micro_batch_size_per_gpu", "the data-parallel size"
 
@@ -20,7 +20,6 @@ _BATCH, _MICRO, _RANKS = "data.train_batch_size", "data.micro_batch_size_per_gpu
 @guard(
     "verl.utils.tracking:Tracking.__init__",
     emits=[Setup],
-    supplies=["steps", "divisions"],
     run_of=_callers.nearest_self,
 )
 def training_begins(call: Call) -> HookBody:
@@ -29,17 +28,18 @@ def training_begins(call: Call) -> HookBody:
     if not _sft.is_trainer(trainer) or not getattr(getattr(trainer, "train_dataloader", None), "batch_size", None):
         yield NOT_OURS
     if not hasattr(trainer, "training_client") and not _sft.is_surveyed(trainer.train_dataloader.dataset):
-        yield Unwatched(type(trainer), "its dataset makes rows in its own way, so no loss mask is checked")
+        reason = "its dataset makes rows in its own way, so no loss mask is checked"
+        call.run.coverage.cannot_watch(type(trainer), reason, "datasets", "batches")
     loader, config = trainer.train_dataloader, trainer.config
     ranks, micro = getattr(loader.sampler, "num_replicas", 1), _trainer.setting(config, _MICRO)
     fixed = _trainer.setting(config, "data.use_dynamic_bsz") is False and micro and hasattr(trainer, "engine")
     harm = "an assertion fails in the first step"
-    yield Emit(
+    call.emit(
         Setup(
             tokenizer=getattr(loader.dataset, "tokenizer", None),
             optimizer=lambda: _trainer.optimizer(_trainer.setting(config, "optim")),
             dataset_size=len(loader.dataset),
-            rows=call.row_count(loader.dataset, len(loader.dataset)),
+            rows=call.run_of(loader.dataset).census.count(len(loader.dataset)),
             batch_size=loader.batch_size * ranks,
             micro_batch_size=micro,
             data_parallel_size=ranks,
@@ -60,7 +60,6 @@ def _steps(loader: Any, config: Any) -> int | None:
     Target("verl.workers.engine_workers:TrainingWorker.train_batch", "0.7.1"),
     rules=[unknown_token.RULE],
     emits=[Tokens],
-    supplies=["limit", "stop_ids", "unknown_ids"],
     reads=["data"],
     run_of=instance,
 )
@@ -76,7 +75,7 @@ def first_batches(call: Call) -> HookBody:
         ids, masks = (unpadded(data[name], attention) for name in ("input_ids", "loss_mask"))
         limit = _trainer.setting(trainer, "config.data.max_length")
         surveyed = _sft.is_surveyed(getattr(trainer, "train_dataset", None))
-        yield Emit(
+        call.emit(
             Tokens(
                 **_vocabulary.fields(config.tokenizer, config.generation_config),
                 **_embeddings.fields(model, config.tokenizer, [data["input_ids"]], as_it_is=attention is None),
@@ -86,7 +85,8 @@ def first_batches(call: Call) -> HookBody:
                 limit=limit,
                 cut=[len(row) == limit for row in ids],
                 # A row that fills the limit need not have been cut, so only the survey says so.
-                surveyed=[cut_text.RULE.name] + [no_loss_tokens.RULE.name] * surveyed,
+                cuts_are_known=True,
+                masks_are_known=surveyed,
                 shuffled=True,
                 last=first.count(len(ids)) or bool(settings.REHEARSAL_FOLDER),
                 names={"max_length": "data.max_length"},

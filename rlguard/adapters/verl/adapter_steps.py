@@ -7,7 +7,7 @@ from rlguard.adapters.torch import _models
 from rlguard.adapters.torch._progress import Progress
 from rlguard.events import Setup, Step, Weights
 from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, Emit, HookBody, guard
+from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
 from rlguard.patch.targets import Target
 
 _ENGINE = "verl.workers.engine.base:BaseEngine"
@@ -15,8 +15,9 @@ _OLDER = {
     "actor": "verl.workers.actor.dp_actor:DataParallelPPOActor",
     "critic": "verl.workers.critic.dp_critic:DataParallelPPOCritic",
 }
-_STEPS: dict[str, Any] = {"emits": [Step, Weights], "supplies": ["gradient_norm", "kept"]}
-_SETUP: dict[str, Any] = {"emits": [Setup], "supplies": ["trainable"]}
+_LAST_OLDER = "0.7.1"
+_STEPS: dict[str, Any] = {"emits": [Step, Weights]}
+_SETUP: dict[str, Any] = {"emits": [Setup]}
 
 
 def _part(call: Call, name: str) -> Any:
@@ -45,25 +46,25 @@ def engine_batch(call: Call) -> HookBody:
         getattr(call.instance.model_config, "model_type", "") == "value_model"
         or "ValueHead" in type(call.instance).__name__
     )
-    progress = yield from _begin(call, "critic" if critic else "policy" if online else "model")
+    progress = _begin(call, "critic" if critic else "policy" if online else "model")
     yield RUN
     losses = call.result.get("loss") if isinstance(call.result, dict) else None
     progress.losses.extend(each for each in losses or () if isinstance(each, float))
 
 
 @engine_batch.also(
-    Target(f"{_OLDER['actor']}.update_policy", None),
-    Target(f"{_OLDER['critic']}.update_critic", None),
+    Target(f"{_OLDER['actor']}.update_policy", through=_LAST_OLDER),
+    Target(f"{_OLDER['critic']}.update_critic", through=_LAST_OLDER),
     run_of=_optimizer,
     **_SETUP,
 )
-def older_update(call: Call) -> HookBody:
-    yield from _begin(call, "policy" if hasattr(call.instance, "actor_module") else "critic")
+def older_update(call: Call) -> None:
+    _begin(call, "policy" if hasattr(call.instance, "actor_module") else "critic")
 
 
 @engine_batch.also(
     Target(f"{_ENGINE}.optimizer_step", "0.6"),
-    *(Target(f"{each}._optimizer_step", None) for each in _OLDER.values()),
+    *(Target(f"{each}._optimizer_step", through=_LAST_OLDER) for each in _OLDER.values()),
     subclasses=True,
     run_of=_optimizer,
     **_STEPS,
@@ -77,7 +78,7 @@ def optimizer_step(call: Call) -> HookBody:
     home = call.function.__globals__["__name__"]
     known = home.startswith("verl.") and ("fsdp" in home or ".dp_" in home) and _callers.has_last_word(call)
     is_number = isinstance(call.result, float) or getattr(call.result, "ndim", None) == 0
-    yield from progress.after_update(
+    progress.after_update(
         [call.result] * is_number,
         skips=known or None,
         scaled=getattr(call.instance, "scaler", None) is not None,
@@ -93,7 +94,7 @@ def schedule(call: Call) -> HookBody:
     last = getattr(getattr(engine, "optimizer_config", None), "total_training_steps", None)
     if progress and last and getattr(getattr(engine, "lr_scheduler", None), "last_epoch", None) == last:
         call.memory(_optimizer(call))["ended"] = True
-        yield from progress.look("end")
+        progress.look("end")
 
 
 @engine_batch.also(
@@ -103,19 +104,19 @@ def schedule(call: Call) -> HookBody:
     subclasses=True,
     run_of=_optimizer,
 )
-def saving(call: Call) -> HookBody:
+def saving(call: Call) -> None:
     """An engine calls its checkpoint manager, and the older workers have only that."""
     memory = call.memory(_optimizer(call))
     has_looked = call.outer is not None and call.outer.target.function_name == "save_checkpoint"
     if "progress" in memory and "ended" not in memory and not has_looked:
-        yield from memory["progress"].look("save")
+        memory["progress"].look("save")
 
 
 def _begin(call: Call, role: str) -> Any:
     optimizer, model = _optimizer(call), _part(call, "module")
     memory = call.memory(optimizer)
     if "progress" not in memory:
-        memory["progress"] = Progress(optimizer, call.peers, model, role=role, from_rewards=role == "policy")
+        memory["progress"] = Progress(call.run, call.place, optimizer, model, role=role, from_rewards=role == "policy")
         if hasattr(model, "named_parameters"):  # Megatron has a list of pieces
-            yield Emit(Setup(**_models.fields(model, optimizer)))
+            call.emit(Setup(**_models.fields(model, optimizer)))
     return memory["progress"]

@@ -10,7 +10,7 @@ from rlguard.adapters.transformers import _vocabulary
 from rlguard.adapters.verl import _queue, _trainer
 from rlguard.events import Setup, Tokens
 from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, Emit, HookBody, guard, instance
+from rlguard.patch.guard import NOT_OURS, HookBody, guard, instance
 from rlguard.patch.targets import Target
 
 _ACTOR = "config.actor_rollout_ref.actor"
@@ -27,13 +27,13 @@ def training_begins(call: Call) -> HookBody:
     # An async trainer has no batch size.
     config, batch = trainer.config, _trainer.setting(trainer, "config.data.train_batch_size") or 0
     updates = -(-batch // mini_batch) * (_trainer.setting(trainer, f"{_ACTOR}.ppo_epochs") or 1)
-    yield Emit(
+    call.emit(
         Setup(
             tokenizer=getattr(trainer, "tokenizer", None),
             optimizer=lambda: _trainer.optimizer(_trainer.setting(trainer, f"{_ACTOR}.optim")),
             micro_batch_size=_trainer.setting(trainer, f"{_ACTOR}.ppo_micro_batch_size_per_gpu"),
             dataset_size=len(dataset),
-            rows=call.row_count(dataset, len(dataset)),
+            rows=call.run_of(dataset).census.count(len(dataset)),
             samples_per_row=config.actor_rollout_ref.rollout.n,
             batch_size=mini_batch * config.actor_rollout_ref.rollout.n,
             steps=(getattr(trainer, "total_training_steps", None) or 0) * updates or None,
@@ -42,7 +42,7 @@ def training_begins(call: Call) -> HookBody:
 
 
 @guard("verl.trainer.ppo.ray_trainer:compute_advantage", emits=[Tokens], reads=["data"], run_of=_trainer.of)
-def first_batches(call: Call) -> HookBody:
+def first_batches(call: Call) -> None:
     batch = call["data"].batch
     if batch is None or not all(name in batch for name in ("prompts", "responses", "attention_mask")):
         return
@@ -50,7 +50,7 @@ def first_batches(call: Call) -> HookBody:
     if trainer is not None and not FirstBatches.kept_in(call.memory(trainer)).done:
         prompt_tokens, response_tokens = batch["attention_mask"][:, :width], batch["attention_mask"][:, width:]
         masks = unpadded(batch["response_mask"], response_tokens) if "response_mask" in batch else None
-        yield _event(
+        _announce(
             call,
             trainer,
             unpadded(batch["prompts"], prompt_tokens),
@@ -65,19 +65,19 @@ def first_batches(call: Call) -> HookBody:
     reads=["batch"],
     run_of=instance,
 )
-def first_queued_batches(call: Call) -> HookBody:
+def first_queued_batches(call: Call) -> None:
     batch, first = call["batch"], FirstBatches.kept_in(call.memory(call.instance))
     if first.done:
         return
     keys = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")][:MOST_ROWS]
     prompts, responses, masks = (_queue.cells(batch, name, keys) for name in ("prompts", "responses", "response_mask"))
     if prompts and responses:
-        yield _event(call, call.instance, prompts, responses, masks)
+        _announce(call, call.instance, prompts, responses, masks)
     else:
         first.count(0)
 
 
-def _event(call: Call, trainer: Any, prompts: list[list[int]], responses: list[list[int]], masks: Any) -> Emit:
+def _announce(call: Call, trainer: Any, prompts: list[list[int]], responses: list[list[int]], masks: Any) -> None:
     event = Tokens(
         **_first_batches.joined(prompts, responses, masks),
         **_vocabulary.fields(getattr(trainer, "tokenizer", None)),
@@ -85,4 +85,4 @@ def _event(call: Call, trainer: Any, prompts: list[list[int]], responses: list[l
         step=getattr(trainer, "global_steps", None),
         last=FirstBatches.kept_in(call.memory(trainer)).count(len(prompts)),
     )
-    return Emit(event)
+    call.emit(event)

@@ -62,7 +62,7 @@ def scores(call: Call) -> HookBody:
 
 
 @scores.also(
-    Target("signal:signal", None, framework="verl"),
+    Target("signal:signal", framework="verl"),
     fast_path=lambda *_: True,
 )
 def handler(call: Call) -> HookBody:

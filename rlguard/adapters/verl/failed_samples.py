@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlguard.adapters import _failures
-from rlguard.adapters.ray import _mailbox
 from rlguard.adapters.verl import _queue, _rollouts, _trainer
 from rlguard.adapters.verl._names import ROLLOUT
+from rlguard.core.channel import Channel
 from rlguard.output import evidence
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
@@ -35,7 +35,7 @@ def in_worker(call: Call) -> HookBody:
         "row": _rollouts.index_in(call.keyword("extra_info")),
         "prompt": evidence.as_text(call.keyword("raw_prompt")) if call.wants_evidence else None,
     }
-    _mailbox.post(f"failed/{'val' if call['trajectory']['validate'] else 'train'}", note)
+    call.run.channel.send(f"failed {'val' if call['trajectory']['validate'] else 'train'}", note)
 
 
 @in_worker.also(
@@ -94,8 +94,8 @@ def each_poll(call: Call) -> HookBody:
 class _Failures:
     """Of one partition, since the last report."""
 
-    def __init__(self, partition: str) -> None:
-        self._partition = partition
+    def __init__(self, partition: str, channel: Channel) -> None:
+        self._partition, self._channel = partition, channel
         self._explained: set[str] = set()
         self._failed: set[str] = set()
         self.notes: list[dict[str, Any]] = []
@@ -105,7 +105,7 @@ class _Failures:
         self.rivals: set[str] | None = None
 
     def collect(self) -> None:
-        notes = _mailbox.collect(f"failed/{self._partition}")
+        notes = self._channel.collect(f"failed {self._partition}")
         self._explained.update(note["uid"] for note in notes)
         self.notes += notes
 
@@ -153,7 +153,7 @@ def _lacking_columns(call: Call) -> str:
 
 def _failures_of(call: Call) -> _Failures:
     partition = _argument(call, "partition_id")
-    failures: _Failures = call.memory(call.instance).setdefault(partition, _Failures(partition))
+    failures: _Failures = call.memory(call.instance).setdefault(partition, _Failures(partition, call.run.channel))
     return failures
 
 

@@ -1,5 +1,7 @@
 """Prompts over the limit, where verl's own length filter is off, as it is by default."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from rlguard.adapters import _callers
@@ -7,18 +9,17 @@ from rlguard.adapters.datasets import _long_rows, _sources, _tables
 from rlguard.adapters.verl import _prompts, _trainer
 from rlguard.adapters.verl._names import DIES_ON_IT
 from rlguard.core import signals
+from rlguard.events import Cut, Dataset, Limit, Source
 from rlguard.patch import wrappers
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
-from rlguard.rules.tokens import cut_text
 
-RULES = [cut_text.RULE]
 _SETTING, _LOOP_SETTING = "data.max_prompt_length", "actor_rollout_ref.rollout.prompt_length"
 _LOOP_CUTS = "verl's agent loop cuts off their start, whatever data.truncation says"
 
 
-@guard("verl.utils.dataset.rl_dataset:RLHFDataset.__init__", rules=RULES, run_of=instance)
+@guard("verl.utils.dataset.rl_dataset:RLHFDataset.__init__", emits=[Dataset], run_of=instance)
 def prompt_set(call: Call) -> HookBody:
     yield RUN
     dataset, config = call.instance, _trainer.config_above(call)
@@ -45,25 +46,26 @@ def prompt_set(call: Call) -> HookBody:
             return bool(len(dataset.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) > tokens)
         return False
 
-    found = _long_rows.search(
-        map(_long_rows.most_tokens, _tables.cells(table, dataset.prompt_key)), tokens, is_too_long
-    )
-    if found.rows:
-        dies = cuts_itself and dataset.truncation == "error"
-        limit = _limit(
-            tokens, tokens == dataset.max_prompt_length, _own_effect(dataset) if cuts_itself else _loop_effect()
-        )
-        numbers = _tables.positions(table)[found.rows].tolist()
-        fatal = dies and _trainer.reads_every_row(call)
-        fault = cut_text.in_dataset("prompt", sorted(numbers), len(table), limit, complete=found.complete, fatal=fatal)
-        yield _sources.shown(fault, _sources.renumbered(table, found.rows, numbers))
+    def cuts() -> Iterator[Cut]:
+        sizes = map(_long_rows.most_tokens, _tables.cells(table, dataset.prompt_key))
+        if (found := _long_rows.search(sizes, tokens, is_too_long)).rows:
+            effect = _own_effect(dataset) if cuts_itself else _loop_effect()
+            limit = _limit(tokens, tokens == dataset.max_prompt_length, effect)
+            fatal = cuts_itself and dataset.truncation == "error" and _trainer.reads_every_row(call)
+            yield Cut(
+                "prompt", sorted(_tables.positions(table)[found.rows].tolist()), limit, found.complete, fatal=fatal
+            )
+
+    def evidence() -> Source:
+        return _sources.renumbered(table, range(len(table)), _tables.positions(table).tolist())
+
+    call.emit(Dataset(length=len(table), cuts=cuts, evidence=evidence))
 
 
 @guard(
     Target("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9"),
-    rules=RULES,
+    emits=[Dataset],
     reads=["prompt_ids"],
-    source=lambda call, _: _sources.rollout(call.instance.tokenizer, call["prompt_ids"], None),
 )
 def in_agent_loop(call: Call) -> HookBody:
     """What a dataset or an agent loop of the user's makes of a row shows only here."""
@@ -71,7 +73,8 @@ def in_agent_loop(call: Call) -> HookBody:
     loop, tokens = call.instance, len(call["prompt_ids"])
     if len(call.result) < tokens and not _is_surveyed(loop.dataset_cls, loop.config):
         limit = _limit(len(call.result), len(call.result) == loop.config.data.max_prompt_length, _LOOP_CUTS)
-        yield cut_text.in_passing("prompt", tokens, limit)
+        row = functools.partial(_sources.rollout, loop.tokenizer, call["prompt_ids"], None)
+        call.emit(Dataset(cuts=[Cut("prompt", [0], limit, lengths=[tokens])], evidence=lambda: lambda _: row()))
 
 
 def _is_surveyed(dataset_class: type, config: Any) -> bool:
@@ -102,8 +105,8 @@ def _loop_effect() -> str:
     return _LOOP_CUTS if cuts else "verl pads prompts to that length, but does not cut or filter longer ones"
 
 
-def _limit(tokens: int, is_the_datasets: bool, effect: str) -> cut_text.Limit:
+def _limit(tokens: int, is_the_datasets: bool, effect: str) -> Limit:
     if is_the_datasets:
         fix = f"raise {_SETTING}, or set data.filter_overlong_prompts=True"
-        return cut_text.Limit(tokens, f"{_SETTING}={tokens}", effect, fix)
-    return cut_text.Limit(tokens, f"{_LOOP_SETTING}={tokens}", effect, f"raise {_LOOP_SETTING}")
+        return Limit(tokens, f"{_SETTING}={tokens}", effect, fix)
+    return Limit(tokens, f"{_LOOP_SETTING}={tokens}", effect, f"raise {_LOOP_SETTING}")

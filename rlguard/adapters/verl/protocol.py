@@ -133,7 +133,7 @@ def _fill_reward_keys(call: Call) -> HookBody:
             sparse, REWARD_FUNCTION, lambda: call.with_arguments(data=list(map(filled, parts)))
         )
         if (yield fault):
-            _filled_keys.note(sparse)
+            _filled_keys.note(call, sparse)
 
 
 def _with_columns(part: Any, columns: dict[str, Any]) -> Any:

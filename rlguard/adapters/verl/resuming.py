@@ -12,7 +12,7 @@ from rlguard.rules.lifecycle import zero_steps
 
 
 @guard(
-    Target("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.load_state_dict", None, "verl"),
+    Target("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.load_state_dict", framework="verl"),
     rules=[zero_steps.RULE],
     reads=["state_dict"],
     run_of=instance,

@@ -38,16 +38,15 @@ def reward_manager(call: Call) -> HookBody:
             filled[key] = [known.get(row, ragged_column.filler(values[0])) for row in range(size)]
     edits = [set_item(extras, key, values) for key, values in filled.items()]
     if filled and (yield ragged_column.sparse(list(filled), REWARD_FUNCTION, lambda: edits)):
-        _filled_keys.note(filled)
+        _filled_keys.note(call, filled)
 
 
 @reward_manager.also("verl.protocol:DataProto.__getitem__", reads=["item"], inner=True)
-def before_each_row(call: Call) -> HookBody:
+def before_each_row(call: Call) -> None:
     frame = _callers.nearest(call)
     if call.outer and frame and frame.f_code is call.outer.function.__code__:
         sizes = {key: len(values) for key, values in frame.f_locals.get(_INFO, {}).items()}
         call.outer.notes["sizes before each row"].setdefault(repr(call["item"]), sizes)
-    yield None
 
 
 @reward_manager.also(f"verl.workers.reward_manager.batch:{_BATCH_MANAGER}.verify", inner=True)
@@ -84,7 +83,7 @@ def agent_loop_batch(call: Call) -> HookBody:
                 sparse, REWARD_FUNCTION, lambda: call.with_arguments(inputs=_given(call, filled))
             )
         ):
-            _filled_keys.note(sparse)
+            _filled_keys.note(call, sparse)
         infos = _infos(call)
     columns: Any = {key: [info.get(key) for info in infos] for key in keys}
     refused = _columns.unstackable(columns, dtype=None)

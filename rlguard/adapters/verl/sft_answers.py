@@ -4,15 +4,15 @@ import itertools
 from typing import Any
 
 from rlguard.adapters import _callers
-from rlguard.adapters.datasets import _long_rows, _sources
+from rlguard.adapters.datasets import _long_rows
 from rlguard.adapters.transformers import _templates, _vocabulary
 from rlguard.adapters.verl import _sft, _trainer
 from rlguard.core import signals
+from rlguard.events import Answer, Dataset, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
 from rlguard.rules.base import Fault, quoted
-from rlguard.rules.data.dropped_rows import Reason
-from rlguard.rules.tokens import stop_token, template_mismatch
+from rlguard.rules.tokens import template_mismatch
 
 _MOST_ORDERS = 16
 _SLACK = 1024
@@ -23,7 +23,9 @@ _ALONE = Reason("verl renders each turn alone, and the chat template then leaves
 
 @guard(
     *_sft.CONSTRUCTORS,
-    rules=[template_mismatch.RULE, stop_token.RULE],
+    rules=[template_mismatch.RULE],
+    emits=[Dataset],
+    source=lambda call, row: _sft.row(call.instance, row),
     run_of=instance,
     users_code=lambda call: _callers.first_override(call.instance, ("__init__",), "verl"),
 )
@@ -35,11 +37,14 @@ def answers(call: Call) -> HookBody:
     if call.error is not None:
         yield _probe_failed(call)
     elif not hasattr(dataset, "messages"):
-        yield stop_token.no_eos() if dataset.tokenizer.eos_token is None and len(dataset) else None
+        call.emit(_sft.event(call, has_eos=dataset.tokenizer.eos_token is not None or not len(dataset)))
     elif call.wants(template_mismatch.RULE):
         with _vocabulary.left_as_found(dataset.tokenizer):
-            fault = _compare(call)
-        yield _sources.shown(fault, _sft.source(dataset))
+            sample, refused = _compare(dataset)
+        if fault := _refused(call, refused):
+            yield fault
+        else:
+            call.emit(_sft.event(call, answers=sample))
 
 
 def _probe_failed(call: Call) -> Fault | None:
@@ -51,8 +56,8 @@ def _probe_failed(call: Call) -> Fault | None:
     return template_mismatch.in_pieces((), len(dataset), cause, _OWN_DATASET, fatal=True)
 
 
-def _compare(call: Call) -> Fault | None:
-    dataset = call.instance
+def _compare(dataset: Any) -> tuple[list[Answer], dict[int, Exception]]:
+    """Return the answers of a sample, and the errors of those of its rows that verl cannot make."""
     sample, refused = [], {}
     for row in _rows_to_try(dataset):
         if (whole := _whole(dataset, row)) is None:
@@ -72,8 +77,8 @@ def _compare(call: Call) -> Fault | None:
         def reason(options: dict[str, Any] = options) -> Reason:
             return _templates.why_answers_start_late(dataset.tokenizer, _ALONE, **options)
 
-        sample.append(template_mismatch.Row(row, said, next(texts), next(texts), reason))
-    return _refused(call, refused) or template_mismatch.check(sample, len(dataset))
+        sample.append(Answer(row, said, next(texts), next(texts), reason))
+    return sample, refused
 
 
 def _refused(call: Call, errors: dict[int, Exception]) -> Fault | None:

@@ -4,7 +4,6 @@ This guard has no rule of its own, so that it works whichever rules are on.
 """
 
 from rlguard.adapters import _failures
-from rlguard.adapters.ray import _mailbox
 from rlguard.adapters.verl import _queue, _trainer
 from rlguard.core.errors import GuardError
 from rlguard.patch.call import Call
@@ -19,7 +18,7 @@ def in_worker(call: Call) -> HookBody:
     yield ATTEMPT
     stop = call.error and _failures.origin(call.error)
     if isinstance(stop, GuardError) and _trainer.uses_queue(call.instance.config):
-        _mailbox.post(_TOPIC, str(stop))
+        call.run.channel.send(_TOPIC, str(stop))
 
 
 @in_worker.also(
@@ -28,12 +27,11 @@ def in_worker(call: Call) -> HookBody:
 def in_trainer(call: Call) -> HookBody:
     """The first comes before the step is trained. The second serves any trainer and sampler, at the step's end."""
     yield RUN
-    if stops := _mailbox.collect(_TOPIC):
+    if stops := call.run.channel.collect(_TOPIC):
         raise GuardError(stops[0])
 
 
 @in_worker.also("verl.utils.tracking:Tracking.__init__")
-def training_begins(call: Call) -> HookBody:
+def training_begins(call: Call) -> None:
     """A sweep may run several trainers in one job."""
-    _mailbox.collect(_TOPIC)
-    yield None
+    call.run.channel.collect(_TOPIC)

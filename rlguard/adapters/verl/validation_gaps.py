@@ -21,7 +21,7 @@ def metrics(call: Call) -> HookBody:
     yield RUN
     with_gaps = [key for key, values in call["infos_dict"].items() if any(map(_is_gap, values))]
     # Any other NaN is the reward function's own.
-    if keys := with_gaps and sorted(_filled_keys.of_the_job().intersection(with_gaps)):
+    if keys := with_gaps and sorted(_filled_keys.of_the_job(call).intersection(with_gaps)):
         yield ragged_column.gaps_in_validation(
             keys, lambda: [edit for key in keys for edit in _without_gaps(call, key)]
         )

@@ -23,7 +23,7 @@ _FURTHEST = 4096
 """How far from a size a better one is looked for."""
 
 
-@RULE.on(Setup, needs="divisions")
+@RULE.on(Setup, needs=["divisions"])
 def check_divisions(setup: Setup) -> Iterator[Fault]:
     sizes = setup.sizes
     for division in sorted(setup.divisions, key=lambda division: not division.fatal):

@@ -1,7 +1,8 @@
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
+from rlguard.events import Dataset
 from rlguard.rules.base import Fault, Rule
+from rlguard.rules.data import in_dataset
 
 RULE = Rule(
     "dropped-rows",
@@ -17,52 +18,13 @@ RULE = Rule(
 )
 
 
-@dataclass(frozen=True)
-class Reason:
-    cause: str
-    fix: str
-
-
-def too_long(part: str, setting: str, limit: object) -> Reason:
-    return Reason(f"{part} is too long for {setting}={limit}", f"raise {setting}")
-
-
-def check(lost: dict[Reason, list[int]], size: int, where: str = "") -> Fault | None:
-    rows = sorted(row for rows in lost.values() for row in rows)
-    if not rows:
-        return None
-    cause, fix = explain(lost)
-    return Fault(
-        RULE,
-        what=f"the framework dropped {len(rows)} of {size} rows; {size - len(rows)} remain",
-        where=where,
-        rows=rows,
-        dataset_size=size,
-        rows_are_gone=True,
-        fate="lost",
-        cause=cause,
-        fix=fix,
-        details=counts(lost),
-    )
-
-
-def in_stream(reason: Reason, where: str) -> Fault:
-    what = "the framework dropped a streamed row; further ones are counted"
-    return Fault(RULE, what=what, where=where, cause=reason.cause, fix=reason.fix, variant=where)
-
-
-def explain(lost: dict[Reason, list[int]]) -> tuple[str, str]:
-    reasons = [reason for reason, rows in lost.items() if rows]
-    cause = "; ".join(f"in {len(lost[reason])}, {reason.cause}" for reason in reasons)
-    return cause, "; ".join(dict.fromkeys(reason.fix for reason in reasons))
-
-
-def counts(lost: dict[Reason, list[int]]) -> dict[str, dict[str, int]]:
-    return {"reasons": {reason.cause: len(rows) for reason, rows in lost.items() if rows}}
-
-
-def by_reason(rows: Sequence[int], reasons: Sequence[Reason]) -> dict[Reason, list[int]]:
-    lost: dict[Reason, list[int]] = {}
-    for row, reason in zip(rows, reasons, strict=True):
-        lost.setdefault(reason, []).append(row)
-    return lost
+@RULE.on(Dataset, needs=["dropped"])
+def check(dataset: Dataset) -> Iterator[Fault]:
+    rows, size = in_dataset.rows_in(dataset.dropped), dataset.length
+    if rows and size is None:
+        what, reason = "the framework dropped a streamed row; further ones are counted", next(iter(dataset.dropped))
+        yield in_dataset.fault(RULE, dataset, what, reason, (), variant=dataset.label)
+    elif size and 0 < len(rows) < size:  # if none is left, that is `empty-dataset`
+        what = f"the framework dropped {len(rows)} of {size} rows; {size - len(rows)} remain"
+        reason, details = in_dataset.combined(dataset.dropped), in_dataset.counts(dataset.dropped)
+        yield in_dataset.fault(RULE, dataset, what, reason, rows, fate="dropped", details=details)

@@ -1,6 +1,9 @@
-from rlguard.rules.base import Fault, Rule
-from rlguard.rules.data import dropped_rows
-from rlguard.rules.repairs import Plan, Repair
+from collections.abc import Iterator
+
+from rlguard.events import Dataset, Reason
+from rlguard.rules.base import Fault, Rule, Share
+from rlguard.rules.data import in_dataset
+from rlguard.rules.repairs import Remedy, Request
 
 RULE = Rule(
     "empty-dataset",
@@ -17,47 +20,30 @@ RULE = Rule(
 )
 
 
-def _emptied(lost: dict[dropped_rows.Reason, list[int]], size: int, *, fatal: bool, where: str, gone: bool) -> Fault:
-    cause, fix = dropped_rows.explain(lost)
-    return Fault(
+@RULE.on(Dataset, needs=["dropped"])
+def check_what_is_left(dataset: Dataset) -> Iterator[Fault]:
+    rows, groups = in_dataset.rows_in(dataset.dropped), dataset.dropped
+    if not rows or len(rows) != dataset.length:
+        return
+    if dataset.dropped_by_rlguard:
+        cause, fix = in_dataset.only_or_combined(groups)
+        groups = {Reason(f"rlguard dropped them under identical-pair: {cause}", fix): rows}
+    yield in_dataset.fault(
         RULE,
-        what=f"all {size} rows were dropped",
-        where=where,
-        rows=sorted(row for rows in lost.values() for row in rows),
-        dataset_size=size,
-        rows_are_gone=gone,
-        fate="lost" if gone else "",
-        cause=cause,
-        fix=fix,
-        details=dropped_rows.counts(lost),
-        default="raise" if fatal else "warn",
+        dataset,
+        f"all {len(rows)} rows were dropped",
+        in_dataset.combined(groups),
+        rows,
+        fate="" if dataset.dropped_by_rlguard else "dropped",
+        details=in_dataset.counts(groups),
+        default="raise" if dataset.is_needed else "warn",
     )
 
 
-def check_filter(
-    lost: dict[dropped_rows.Reason, list[int]], size: int, *, fatal: bool, where: str = ""
-) -> Fault | None:
-    """What a filter did: `dropped-rows` if it left some, this rule if it left none."""
-    if size and sum(map(len, lost.values())) == size:
-        return _emptied(lost, size, fatal=fatal, where=where, gone=True)
-    return dropped_rows.check(lost, size, where)
-
-
-def after_dropping(fault: Fault | None, *, fatal: bool) -> Fault | None:
-    """If rlguard's own repair of that fault left nothing."""
-    if fault is None or len(fault.rows) != fault.dataset_size:
-        return None
-    reason = dropped_rows.Reason(f"rlguard dropped them under {fault.rule.name}: {fault.cause}", fault.fix)
-    return _emptied({reason: list(fault.rows)}, len(fault.rows), fatal=fatal, where=fault.where, gone=False)
-
-
-def found(role: str, *, cause: str, fix: str, fatal: bool = True, repair: Plan | None = None) -> Fault:
-    return Fault(
-        RULE,
-        what=f"the {role} has 0 rows",
-        dataset_size=0,
-        cause=cause,
-        fix=fix,
-        default="fix" if repair else "raise" if fatal else "warn",
-        repair=Repair(repair, "built an empty dataset") if repair else None,
-    )
+@RULE.on(Dataset, needs=["why_empty"])
+def check_length(dataset: Dataset) -> Iterator[Fault]:
+    if dataset.length == 0:
+        fault = Fault(RULE, f"the {dataset.label or 'dataset'} has 0 rows", *dataset.why_empty, of_dataset=Share(0))
+        if not dataset.is_needed:  # it is only a warning unless the framework has crashed on it
+            fault.default, fault.repair = "fix", Request(Remedy.BUILD_EMPTY, (), "built an empty dataset")
+        yield fault

@@ -1,9 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from rlguard.rules.base import EVAL_SET, Fault, Rule, Symptom, counted
-from rlguard.rules.data import dropped_rows
-from rlguard.rules.data.dropped_rows import Reason
-from rlguard.rules.repairs import Plan, Repair
+from rlguard.events import EVAL_SET, Dataset, Reason
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, counted
+from rlguard.rules.data import in_dataset
+from rlguard.rules.repairs import Plan, Remedy, Repair, Request
 
 RULE = Rule(
     "identical-pair",
@@ -32,36 +32,28 @@ def cut(setting: str, limit: object) -> Reason:
     return Reason(f"they do not differ within the {limit} tokens that {setting} keeps", f"raise {setting}")
 
 
-def check(
-    pairs: Mapping[int, Reason],
-    size: int,
-    *,
-    drop: Plan | None,
-    where: str = "",
-    users_code: str = "",
-    held_back: str = "",
-) -> Fault | None:
-    """`pairs` gives the reason for each identical row."""
-    if not pairs:
-        return None
-    reasons = dropped_rows.by_reason(list(pairs), list(pairs.values()))
-    first = next(iter(reasons))
-    cause, fix = dropped_rows.explain(reasons) if len(reasons) > 1 else (first.cause, first.fix)
-    return Fault(
-        RULE,
-        what=f"{len(pairs)} of {size} pairs are the same on both sides{_if_all_cut(list(reasons))}",
-        where=where,
-        rows=sorted(pairs),
-        dataset_size=size,
-        cause=cause,
-        fix=fix,
-        details=dropped_rows.counts(reasons) if len(reasons) > 1 else {},
-        repair=Repair(drop, f"dropped; {size - len(pairs)} remain", drops_rows=True) if drop else None,
-        fate="lost" if drop else "",
-        users_code=users_code,
-        held_back=held_back,
-        explains=[Symptom.NO_GRADIENT] if len(pairs) == size and not where.startswith(EVAL_SET) else (),
-    )
+@RULE.on(Dataset, needs=["identical"])
+def check(dataset: Dataset) -> Iterator[Fault]:
+    pairs, size = dataset.identical, dataset.length
+    if size is None:
+        for reason in pairs.values():
+            what = f"a pair in a batch is the same on both sides{_if_all_cut([reason])}; further ones are counted"
+            yield Fault(RULE, what, *reason, in_dataset.STREAMED, variant=reason.cause)
+    elif pairs:
+        groups = {reason: [row for row in pairs if pairs[row] == reason] for reason in dict.fromkeys(pairs.values())}
+        is_all_there_is = len(pairs) == size and not dataset.label.startswith(EVAL_SET)
+        yield in_dataset.fault(
+            RULE,
+            dataset,
+            f"{len(pairs)} of {size} pairs are the same on both sides{_if_all_cut(list(groups))}",
+            in_dataset.only_or_combined(groups),
+            sorted(pairs),
+            details=in_dataset.counts(groups) if len(groups) > 1 else {},
+            repair=Request(Remedy.DROP, sorted(pairs), f"dropped; {size - len(pairs)} remain"),
+            held_back=dataset.held_back,
+            fate="useless",
+            chain=Chain(explains=[Symptom.NO_GRADIENT] if is_all_there_is else ()),
+        )
 
 
 def needed_after_all(
@@ -103,17 +95,6 @@ def cannot_put_back(count: int) -> Fault:
         default="raise",
         on_every_rank=True,
         variant="replaced",
-    )
-
-
-def in_batch(reason: Reason) -> Fault:
-    return Fault(
-        RULE,
-        what=f"a pair in a batch is the same on both sides{_if_all_cut([reason])}; further ones are counted",
-        where="a run with streamed data",
-        cause=reason.cause,
-        fix=reason.fix,
-        variant=reason.cause,
     )
 
 

@@ -1,7 +1,8 @@
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
+from rlguard.events import Dataset, Reason
 from rlguard.rules.base import Fault, Rule, quoted
+from rlguard.rules.data import in_dataset
 
 RULE = Rule(
     "malformed-row",
@@ -18,64 +19,20 @@ RULE = Rule(
     reports=("https://github.com/verl-project/verl/issues/3272",),
 )
 
-NULL = "is null"
-NOT_MESSAGES = "is not a list of messages"
-NO_CONTENT = "has a message with no 'content'"
-FROM_AND_VALUE = "has ShareGPT's keys 'from' and 'value'"
-GPT_ROLE = "has ShareGPT's role 'gpt', which the chat template does not name"
-_TO_ROLES = "rename the roles 'human' and 'gpt' to 'user' and 'assistant'"
-TO_MESSAGES = f"rename the keys 'from' and 'value' to 'role' and 'content', and {_TO_ROLES}"
-SHAREGPT_PAIR = "is one message in ShareGPT's form, with the keys 'from' and 'value'"
-_FIXES = {
-    SHAREGPT_PAIR: "put 'chosen' and 'rejected' each in a list, and rename the column 'conversations' to 'prompt'. "
-    f"In every message, {TO_MESSAGES}",
-    FROM_AND_VALUE: TO_MESSAGES,
-    GPT_ROLE: _TO_ROLES,
-}
 
-
-def chat_problem(value: Any) -> str | None:
-    """Why a chat template cannot render this value, if its form shows why."""
-    if value is None:
-        return NULL
-    if is_sharegpt_message(value):
-        return SHAREGPT_PAIR
-    if not isinstance(value, list) or not all(isinstance(message, Mapping) for message in value):
-        return NOT_MESSAGES
-    if not value:
-        return "has no messages"
-    if any(message.get("role") is None and message.get("from") is not None for message in value):
-        return FROM_AND_VALUE
-    if any(message.get("role") is None for message in value):
-        return "has a message with no 'role'"
-    if any(message.get("content") is None and not message.get("tool_calls") for message in value):
-        return NO_CONTENT
-    return None
-
-
-def is_sharegpt_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "from" in value and "value" in value
-
-
-def check_column(column: str, problems: Iterable[str | None], size: int, fix: str = "") -> Fault | None:
-    """`problems` has one entry for each row."""
-    bad = {row: problem for row, problem in enumerate(problems) if problem}
-    return found(column, list(bad), next(iter(bad.values())), size, fix) if bad else None
-
-
-def found(column: str, rows: Sequence[int], problem: str, size: int | None, fix: str = "") -> Fault:
-    share = f"{len(rows)} of {size} rows" if size else "a row"
-    return Fault(
-        RULE,
-        what=f"column {quoted([column])} is unusable in {share}",
-        rows=rows,
-        dataset_size=size,
-        cause=f"{quoted([column])} {problem}",
-        fate="lost",
-        fix=fix or _FIXES.get(problem, "mend or remove these rows"),
-        details={"column": column},
-        variant=column,
-    )
+@RULE.on(Dataset, needs=["bad_columns"], first=True)
+def check(dataset: Dataset) -> Iterator[Fault]:
+    for column in dataset.bad_columns[:1]:  # one fault in a row often shows in several of its columns
+        name, (problem, fix) = quoted([column.name]), column.reason
+        if column.is_missing:
+            fault = Fault(RULE, f"the data has no column {name}", problem, fix, dataset.label)
+        else:
+            share = f"{len(column.rows)} of {dataset.length} rows" if dataset.length else "a row"
+            what, reason = f"column {name} is unusable in {share}", Reason(f"{name} {problem}", fix)
+            fault = in_dataset.fault(RULE, dataset, what, reason, column.rows, fate="useless")
+        fault.details, fault.variant = {"column": column.name}, column.name
+        fault.default = "raise" if column.fatal else "warn"
+        yield fault
 
 
 def prompt_too_long(row: int | None, where: str, tokens: int | None, setting: str, limit: int, fatal: bool) -> Fault:
@@ -88,15 +45,4 @@ def prompt_too_long(row: int | None, where: str, tokens: int | None, setting: st
         fix=f"raise {setting}, or shorten the row or what the environment adds to it",
         default="raise" if fatal else "warn",
         variant="too long",
-    )
-
-
-def missing_column(column: str, present: Sequence[str], setting: str) -> Fault:
-    return Fault(
-        RULE,
-        what=f"the data has no column {quoted([column])}",
-        cause=f"its columns are {quoted(present)}",
-        fix=f"set {setting} to one of them",
-        details={"column": column},
-        variant=column,
     )

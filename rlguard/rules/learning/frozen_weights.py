@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rlguard.events import Setup, Weights
-from rlguard.rules.base import Fault, Rule, Symptom, Verified, counted
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, Verified, counted
 from rlguard.rules.learning import outcome
 
 PATIENCE = 10
@@ -21,10 +21,11 @@ RULE = Rule(
     "steps if a schedule holds the rate at 0, or if the gradient is 0 in RL.",
     advice="Load an adapter with is_trainable=True, and check the learning rate and its schedule.",
     reports=("https://github.com/huggingface/trl/issues/3926", "https://github.com/huggingface/trl/issues/6700"),
+    is_one_finding=True,
 )
 
 
-@RULE.on(Setup, needs="trainable")
+@RULE.on(Setup, needs=["trainable"])
 def check_setup(setup: Setup) -> Iterator[Fault]:
     if setup.trainable != 0:
         return
@@ -39,7 +40,7 @@ def check_setup(setup: Setup) -> Iterator[Fault]:
         fix=fix,
         default="raise",
         on_every_rank=True,
-        explains=[Symptom.NO_GRADIENT, Symptom.NO_MOVEMENT],
+        chain=Chain(explains=[Symptom.NO_GRADIENT, Symptom.NO_MOVEMENT]),
     )
 
 
@@ -75,6 +76,5 @@ def check(weights: Weights) -> Iterator[Fault | Verified]:
             fix=fix,
             on_every_rank=True,
             variant="standstill",
-            anywhere=True,
-            symptom=symptom,
+            chain=Chain(symptom=symptom),
         )

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from rlguard.events import Weights
-from rlguard.rules.base import Fault, Rule, Symptom
+from rlguard.rules.base import Chain, Fault, Rule, Symptom
 
 STEPS = 5
 """Rounding has no memory, so a few steps at the full rate show all of it."""
@@ -19,10 +19,11 @@ RULE = Rule(
     f"warm-up, and warns if they kept under {LEAST_KEPT:.0%}. Only torch's Adam and AdamW are judged, as other "
     "optimizers may make up for the rounding.",
     advice="Load the model in float32 and train with mixed precision, or use DeepSpeed, which keeps a float32 copy.",
+    is_one_finding=True,
 )
 
 
-@RULE.on(Weights, needs="kept", first=True)
+@RULE.on(Weights, needs=["kept"], first=True)
 def check(weights: Weights) -> Iterator[Fault]:
     measured = weights.full_rate_steps >= STEPS or weights.occasion == "end"
     if measured and weights.kept is not None and weights.kept < LEAST_KEPT:
@@ -34,6 +35,5 @@ def check(weights: Weights) -> Iterator[Fault]:
             fix="load the model in float32 and train with mixed precision, or raise the learning rate",
             details={"kept": weights.kept},
             on_every_rank=True,
-            anywhere=True,
-            explains=[Symptom.NO_MOVEMENT],
+            chain=Chain(explains=[Symptom.NO_MOVEMENT]),
         )

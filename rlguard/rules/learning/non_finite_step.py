@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rlguard.events import Step, Weights
-from rlguard.rules.base import Fault, Rule, Symptom, Verified, counted
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, Verified, counted
 from rlguard.rules.learning import outcome
 from rlguard.rules.repairs import Remedy, Request
 
@@ -28,6 +28,7 @@ RULE = Rule(
     "a finite gradient that clipping turns into 0 because its norm overflows.",
     advice="Load the model in float32 or bfloat16. Otherwise lower the learning rate, and look at that step's rows.",
     reports=("https://github.com/huggingface/trl/issues/1371", "https://github.com/verl-project/verl/issues/1197"),
+    is_one_finding=True,
 )
 
 _SEARCH = "look for a division by zero, a log of 0 or an overflow in the model and the loss, or lower the learning rate"
@@ -39,7 +40,7 @@ class BadSteps:
     sound_at: float = 0.0
 
 
-@RULE.on(Step, remembers=dict, needs="gradient_norm")
+@RULE.on(Step, remembers=dict, needs=["gradient_norm"])
 def check(step: Step, streaks: dict[str, BadSteps]) -> Iterator[Fault]:
     norm, loss = step.gradient_norm, step.loss
     if norm is None:
@@ -66,8 +67,7 @@ def check(step: Step, streaks: dict[str, BadSteps]) -> Iterator[Fault]:
         fix=_SEARCH,
         on_every_rank=True,
         variant=step.role,
-        symptom=Symptom.NAN_GRADIENT,
-        since=max(streak.sound_at, step.sound_at),
+        chain=Chain(symptom=Symptom.NAN_GRADIENT, since=streak.sound_at),
     )
     if math.isinf(norm) and step.gradient != "huge" and not bad_loss:
         fault.what = f"the norm of the {step.role}'s gradient is infinite"
@@ -79,7 +79,7 @@ def check(step: Step, streaks: dict[str, BadSteps]) -> Iterator[Fault]:
         fault.default = "warn"
     elif step.can_skip:
         fault.what += "; further ones are counted"
-        fault.request = Request(Remedy.SKIP, (), "skipped the step")
+        fault.repair = Request(Remedy.SKIP, (), "skipped the step")
     elif step.skipped is None:
         fault.default = "warn"
     else:
@@ -104,8 +104,7 @@ def check_weights(weights: Weights) -> Iterator[Fault | Verified]:
             default="raise",
             on_every_rank=True,
             variant="weights",
-            anywhere=True,
-            explains=[Symptom.NAN_GRADIENT],
+            chain=Chain(explains=[Symptom.NAN_GRADIENT]),
         )
     elif weights.occasion == "end" and 0 < weights.steps == weights.skipped_by_scaler < SCALER_PATIENCE:
         yield Fault(
@@ -116,8 +115,7 @@ def check_weights(weights: Weights) -> Iterator[Fault | Verified]:
             default="warn",
             on_every_rank=True,
             variant="all skipped",
-            anywhere=True,
-            symptom=Symptom.NAN_GRADIENT,
+            chain=Chain(symptom=Symptom.NAN_GRADIENT),
         )
 
 
@@ -156,7 +154,7 @@ def _only_the_loss(step: Step) -> Fault:
         fix="look for rows whose labels are all masked",
         default="warn",
         variant="loss",
-        symptom=Symptom.NAN_LOSS,
+        chain=Chain(symptom=Symptom.NAN_LOSS),
     )
 
 

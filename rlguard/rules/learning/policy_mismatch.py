@@ -2,8 +2,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlguard.events import Step
-from rlguard.rules.base import Fault, Rule, Symptom, Verified, counted
+from rlguard.events import EngineGap
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, Verified, counted
 
 BROKEN_MEAN, BROKEN_ABSOLUTE = 0.5, 1.0
 STALE_MEAN, STALE_ABSOLUTE = 0.05, 0.3
@@ -39,26 +39,26 @@ class History:
     failed: bool = False
 
 
-@RULE.on(Step, remembers=History, needs="absolute_gap")
-def check(step: Step, history: History) -> Iterator[Fault | Verified]:
-    if step.absolute_gap is None or not math.isfinite(step.absolute_gap):
+@RULE.on(EngineGap, remembers=History, needs=["absolute_gap"])
+def check(gap: EngineGap, history: History) -> Iterator[Fault | Verified]:
+    if gap.absolute_gap is None or not math.isfinite(gap.absolute_gap):
         return
     history.batches += 1
-    if step.lagging and history.batches > IN_STEP:
+    if gap.lagging and history.batches > IN_STEP:
         return
-    if fault := _broken(step, step.absolute_gap, history) or _stale(step, step.absolute_gap, history):
+    if fault := _broken(gap, gap.absolute_gap, history) or _stale(gap, gap.absolute_gap, history):
         if not history.failed:
             yield Verified("")
         history.failed = True
         yield fault
-    elif step.plain_sampling and not history.failed and history.batches.bit_count() == 1:
-        scope = f"{step.trainer or 'the policy'}, in this job's first {counted(history.batches, 'check')}"
+    elif gap.plain_sampling and not history.failed and history.batches.bit_count() == 1:
+        scope = f"{gap.trainer or 'the policy'}, in this job's first {counted(history.batches, 'check')}"
         yield Verified("the engine matched the trainer", scope)
 
 
-def _broken(step: Step, absolute: float, history: History) -> Fault | None:
-    mean = step.log_prob_gap or 0.0
-    usual = (0.0, 0.0) if step.plain_sampling else history.usual or (mean, absolute)
+def _broken(gap: EngineGap, absolute: float, history: History) -> Fault | None:
+    mean = gap.log_prob_gap or 0.0
+    usual = (0.0, 0.0) if gap.plain_sampling else history.usual or (mean, absolute)
     if mean - usual[0] <= BROKEN_MEAN and absolute - usual[1] <= BROKEN_ABSOLUTE:
         history.usual = mean, absolute
         return None
@@ -70,21 +70,21 @@ def _broken(step: Step, absolute: float, history: History) -> Fault | None:
         fix="check the weight sync, and the engine's load format and quantisation",
         details={"absolute_gap": absolute},
         on_every_rank=True,
-        explains=[Symptom.FLAT_REWARDS, Symptom.NO_GRADIENT],
+        chain=Chain(explains=[Symptom.FLAT_REWARDS, Symptom.NO_GRADIENT]),
     )
 
 
-def _stale(step: Step, absolute: float, history: History) -> Fault | None:
-    gap, least = (absolute, STALE_ABSOLUTE) if step.log_prob_gap is None else (step.log_prob_gap, STALE_MEAN)
+def _stale(gap: EngineGap, absolute: float, history: History) -> Fault | None:
+    size, least = (absolute, STALE_ABSOLUTE) if gap.log_prob_gap is None else (gap.log_prob_gap, STALE_MEAN)
     if history.batches == 1:
-        history.first = abs(gap)
-    history.stale = history.stale + 1 if gap > max(least, GROWTH * history.first) else 0
-    if history.stale < PATIENCE or not step.plain_sampling:
+        history.first = abs(size)
+    history.stale = history.stale + 1 if size > max(least, GROWTH * history.first) else 0
+    if history.stale < PATIENCE or not gap.plain_sampling:
         return None
     return Fault(
         RULE,
         what="the inference engine is drifting away from the trainer",
-        cause=f"the gap between their log-probs has grown from {history.first:.2g} to {gap:.2g}, as it does when "
+        cause=f"the gap between their log-probs has grown from {history.first:.2g} to {size:.2g}, as it does when "
         "updates do not reach the engine",
         fix="check the weight sync, and that an adapter is sent or merged",
         details={"absolute_gap": absolute},

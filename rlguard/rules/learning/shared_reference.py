@@ -17,7 +17,7 @@ RULE = Rule(
 )
 
 
-@RULE.on(Setup, needs="shared_with_reference")
+@RULE.on(Setup, needs=["shared_with_reference"])
 def check(setup: Setup) -> Iterator[Fault]:
     if shared := setup.shared_with_reference:
         yield Fault(

@@ -25,14 +25,14 @@ RULE = Rule(
 )
 
 
-@RULE.on(Setup, needs="steps")
+@RULE.on(Setup, needs=["steps"])
 def check(setup: Setup) -> Iterator[Fault]:
     if setup.steps == 0 and setup.dataset_size and setup.batch_size:
         needed = -(-setup.batch_size // setup.samples_per_row)
-        few = check_rows(setup.dataset_size, needed, setup.names["batch_size"])
-        yield few or took_none(
+        setting = setup.names.get("batch_size", "the batch size")
+        yield check_rows(setup.dataset_size, needed, setting) or took_none(
             f"the complete micro-batches of the whole run hold fewer than {setup.batch_size} samples",
-            f"lower {setup.names['batch_size']}, or add data",
+            f"lower {setting}, or add data",
         )
 
 

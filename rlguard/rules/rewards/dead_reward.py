@@ -2,8 +2,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rlguard.events import Hidden, Rollouts
-from rlguard.rules.base import Fault, Rule, Symptom, quoted
+from rlguard.events import Hidden, Reason, Rollouts
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, quoted
 
 PATIENCE = 10
 MOST_PROMPTS = 5000
@@ -39,7 +39,7 @@ class History:
     done: bool = False
 
 
-@RULE.on(Rollouts, remembers=History, needs="extra_scores", first=True)
+@RULE.on(Rollouts, remembers=History, needs=["extra_scores", "groups"], first=True)
 def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     if history.done:
         return
@@ -65,20 +65,19 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     history.done = history.batches >= PATIENCE and history.settled >= history.values.keys()
 
 
-def blind(label: str, hidden: Hidden) -> tuple[str, str]:
-    """The cause and the fix."""
+def blind(label: str, hidden: Hidden) -> Reason:
     text = quoted([hidden.text])
     if hidden.by == "prompt":
         cause = f"{label} wants a response to start with {text}, and the prompt has already opened it"
-        return cause, f"put {text} in front of each response before it is scored"
+        return Reason(cause, f"put {text} in front of each response before it is scored")
     cause = f"{label} looks for {text}, a special token that the responses hold and decoding removes"
-    return cause, f"make {text} an ordinary token, or score the ids"
+    return Reason(cause, f"make {text} an ordinary token, or score the ids")
 
 
 def stripped(token: str, holding: int, responses: int) -> Fault:
     cause, fix = blind("its code", Hidden(token, "decoding"))
     what = f"the reward function does not get a token that {holding} of {responses} responses have"
-    return Fault(RULE, what=what, cause=cause, fix=fix, variant=token, explains=[Symptom.FLAT_REWARDS])
+    return Fault(RULE, what=what, cause=cause, fix=fix, variant=token, chain=Chain(explains=[Symptom.FLAT_REWARDS]))
 
 
 def alarm_in_thread(key: str, responses: int) -> Fault:
@@ -87,7 +86,7 @@ def alarm_in_thread(key: str, responses: int) -> Fault:
         what=f"{quoted([key])} was 0 for each of {responses} responses so far",
         cause="the reward function tries to set a signal handler, which fails in the thread that it is called in",
         fix="switch off its time limit, or score in a subprocess",
-        explains=[Symptom.FLAT_REWARDS],
+        chain=Chain(explains=[Symptom.FLAT_REWARDS]),
     )
 
 
@@ -126,5 +125,5 @@ def _constant(label: str, value: float, batches: str, hidden: Hidden | None) -> 
         variant=label,
         routine=not hidden,
         on_every_rank=True,
-        explains=[Symptom.FLAT_REWARDS],
+        chain=Chain(explains=[Symptom.FLAT_REWARDS]),
     )

@@ -47,5 +47,5 @@ def found(
         details={"failed": len(causes), "causes": dict(counts.most_common(10))},
         default="raise" if fatal else "warn",
         variant=counts.most_common(1)[0][0],
-        times=len(causes),
+        samples=[{}] * len(causes),
     )

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from rlguard.events import Rollouts
-from rlguard.rules.base import Fault, Rule, Symptom
+from rlguard.rules.base import Chain, Fault, Rule, Symptom
 from rlguard.rules.rewards import flat_batch, groups
 from rlguard.rules.rewards.streak import Streak
 
@@ -76,7 +76,7 @@ class History:
         return chance < math.log(CHANCE / self.live_batches)
 
 
-@RULE.on(Rollouts, remembers=History)
+@RULE.on(Rollouts, remembers=History, needs=["rewards", "groups"])
 def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     flat = _is_flat(rollouts) and not rollouts.users_code
     steps = history.streak.observe(flat, rollouts.step)
@@ -101,9 +101,9 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
         cause=cause,
         fix=fix,
         variant=f"relapse {history.relapses}" if history.relapses else "",
-        explains=[Symptom.NO_GRADIENT],
-        symptom=None if setting else Symptom.FLAT_REWARDS,
-        since=history.live_at,
+        chain=Chain(
+            explains=[Symptom.NO_GRADIENT], symptom=None if setting else Symptom.FLAT_REWARDS, since=history.live_at
+        ),
     )
 
 

@@ -2,7 +2,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from rlguard.events import EarlyRollouts
-from rlguard.rules.base import Fault, Rule, Symptom, Withdrawn, counted, quoted
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, Withdrawn, counted, quoted
 from rlguard.rules.repairs import Remedy, Request
 from rlguard.rules.rewards import groups
 from rlguard.rules.rewards.streak import Streak
@@ -36,7 +36,7 @@ class History(Streak):
     has_resumed = False
 
 
-@RULE.on(EarlyRollouts, remembers=History)
+@RULE.on(EarlyRollouts, remembers=History, needs=["rewards", "groups"])
 def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdrawn]:
     if rollouts.training and (before := streak.has_left_all_out) is not False:
         streak.has_resumed |= before is None and (rollouts.step or 0) > 1
@@ -75,10 +75,12 @@ def check(rollouts: EarlyRollouts, streak: History) -> Iterator[Fault | Withdraw
             rows=bad,
             cause=f"{source} returned an infinity or NaN",
             fix=f"return a finite number from {source}",
-            request=Request(remedy, spoiled, done) if remedy else None,
+            repair=Request(remedy, spoiled, done) if remedy else None,
             variant=source,
-            explains=[Symptom.NAN_GRADIENT] if rollouts.training else (),
-            leaves=[Symptom.NO_GRADIENT] if rollouts.training and streak.has_left_all_out else (),
+            chain=Chain(
+                explains=[Symptom.NAN_GRADIENT] if rollouts.training else (),
+                leaves=[Symptom.NO_GRADIENT] if rollouts.training and streak.has_left_all_out else (),
+            ),
         )
 
 
@@ -94,7 +96,7 @@ def _diverged(rollouts: EarlyRollouts, terms: Sequence[float]) -> Iterator[Fault
             fix="resume from a checkpoint with finite weights, and lower the learning rate",
             default="warn",
             variant="model",
-            explains=[Symptom.NAN_GRADIENT],
+            chain=Chain(explains=[Symptom.NAN_GRADIENT]),
         )
 
 

@@ -17,7 +17,7 @@ RULE = Rule(
 )
 
 
-@RULE.on(Setup, needs="reward_heads")
+@RULE.on(Setup, needs=["reward_heads"])
 def check(setup: Setup) -> Iterator[Fault]:
     for head in setup.reward_heads:
         if found := _problem(head, setup):

@@ -23,7 +23,7 @@ NOISE = 1e-4
 """Unscaled rounding errors stay below this, and move no weight that matters."""
 
 
-@RULE.on(Rollouts)
+@RULE.on(Rollouts, needs=["rewards", "groups"])
 def check(rollouts: Rollouts) -> Iterator[Fault]:
     if len(set(rollouts.rewards)) == len(rollouts.rewards):
         return
@@ -44,5 +44,5 @@ def check(rollouts: Rollouts) -> Iterator[Fault]:
         rows=sorted(sizes),
         cause="float32 rounding in the group's mean" + ", divided by a standard deviation near 0" * bool(scaling),
         fix="set RLGUARD_RULES=tied-group=fix" + (f", or {scaling}" if scaling else ""),
-        request=Request(Remedy.ZERO, sorted(sizes), "set those advantages to 0"),
+        repair=Request(Remedy.ZERO, sorted(sizes), "set those advantages to 0"),
     )

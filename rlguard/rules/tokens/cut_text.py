@@ -1,8 +1,8 @@
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from rlguard.events import Tokens
-from rlguard.rules.base import Fault, Rule, Symptom
+from rlguard.events import Cut, Dataset, Reason, Tokens
+from rlguard.rules.base import Chain, Fault, Rule, Symptom
+from rlguard.rules.data import in_dataset
 
 RULE = Rule(
     "cut-text",
@@ -20,59 +20,49 @@ RULE = Rule(
 )
 
 
-@dataclass(frozen=True)
-class Limit:
-    tokens: int
-    setting: str
-    """Where the number comes from."""
-    effect: str
-    """What happens to a row that is over it."""
-    fix: str
+@RULE.on(Dataset, needs=["cuts"])
+def check_dataset(dataset: Dataset) -> Iterator[Fault]:
+    size = dataset.length
+    for cut in (each for each in dataset.cuts if each.rows):
+        limit = cut.limit
+        what = f"{len(cut.rows)} of {size} {cut.noun}s have more than {limit.tokens} tokens"
+        cause = f"the limit is {limit.setting}, and {limit.effect}"
+        if size is None:
+            yield Fault(RULE, f"a {cut.noun} has {cut.lengths[0]} tokens; further ones are counted", cause, limit.fix)
+            continue
+        if limit.tokens < 0:
+            what = f"all {size} {cut.noun}s are cut"
+            cause = f"{limit.setting} is {limit.tokens}, so each loses its first {-limit.tokens} tokens"
+        yield in_dataset.fault(
+            RULE,
+            dataset,
+            what,
+            Reason(cause, fix_for(cut, size)),
+            cut.rows,
+            cut.complete,
+            fate="cut",
+            default="raise" if cut.fatal else "warn",
+            routine=cut.harmless,
+            chain=Chain(explains=[Symptom.NO_STOP] if len(cut.rows) == size else ()),
+        )
 
 
-def in_dataset(
-    noun: str, rows: Sequence[int], size: int, limit: Limit, *, complete: bool, fatal: bool = False
-) -> Fault | None:
-    """Not `complete` if the search ended before it had tried every row that might be too long."""
-    if not rows:
-        return None
-    return Fault(
-        RULE,
-        what=f"{'' if complete else 'at least '}{len(rows)} of {size} {noun}s have more than {limit.tokens} tokens",
-        rows=rows,
-        dataset_size=size,
-        fate="cut",
-        complete=complete,
-        cause=f"the limit is {limit.setting}, and {limit.effect}",
-        fix=limit.fix,
-        default="raise" if fatal else "warn",
-        explains=[Symptom.NO_STOP] * (len(rows) == size),
-    )
+def fix_for(cut: Cut, size: int) -> str:
+    """Give the limit that would suit all rows, and the one for 99%, where the lengths are known."""
+    if not cut.lengths:
+        return cut.limit.fix
+    longest_first, spared = sorted(cut.lengths, reverse=True), size // 100
+    fix = f"{cut.limit.fix} to {longest_first[0]}"
+    if spared < len(longest_first) and longest_first[spared] < longest_first[0]:
+        fix += f", or to {longest_first[spared]} for 99% of the rows"
+    return fix
 
 
-def length_to_fit(setting: str, lengths: Sequence[int], size: int) -> str:
-    """`lengths` are those of all rows that are over the limit, also of those that are dropped for it."""
-    longest_first = sorted(lengths, reverse=True)
-    longest, spared = longest_first[0], size // 100
-    most = longest_first[spared] if spared < len(lengths) else longest
-    return f"raise {setting} to {longest}" + f", or to {most} for 99% of the rows" * (most < longest)
-
-
-def in_passing(noun: str, tokens: int, limit: Limit) -> Fault:
-    what = f"a {noun} has {tokens} tokens; further ones are counted"
-    return Fault(RULE, what=what, cause=f"the limit is {limit.setting}, and {limit.effect}", fix=limit.fix)
-
-
-def no_room(size: int, cause: str, fix: str) -> Fault:
-    what = f"all {size} prompts are cut"
-    return Fault(RULE, what=what, rows=range(size), dataset_size=size, fate="cut", cause=cause, fix=fix)
-
-
-@RULE.on(Tokens, needs="cut")
+@RULE.on(Tokens, needs=["cut", "limit"])
 def check(tokens: Tokens) -> Iterator[Fault]:
-    cut = () if RULE.name in tokens.surveyed or tokens.teaches == "text" else tokens.cut or ()
+    cut = () if tokens.cuts_are_known or tokens.teaches == "text" else tokens.cut or ()
     if rows := [row for row, lost_text in enumerate(cut) if lost_text]:
-        noun, setting = "prompt" if tokens.teaches == "rollouts" else "row", tokens.names["max_length"]
+        noun, setting = "prompt" if tokens.teaches == "rollouts" else "row", tokens.names.get("max_length", "the limit")
         yield Fault(
             RULE,
             what=f"{len(rows)} of {len(cut)} {noun}s in a batch were cut to {tokens.limit} tokens",

@@ -18,7 +18,7 @@ RULE = Rule(
 )
 
 
-@RULE.on(Tokens)
+@RULE.on(Tokens, needs=["ids", "bos_id"])
 def check(tokens: Tokens) -> Iterator[Fault]:
     bos = tokens.bos_id
     if bos is None or bos in (tokens.eos_id, tokens.pad_id):

@@ -1,8 +1,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rlguard.events import Tokens
-from rlguard.rules.base import Fault, Rule, Symptom, counted, quoted
+from rlguard.events import Dataset, Reason, Tokens
+from rlguard.rules.base import Chain, Fault, Rule, Symptom, counted, quoted
+from rlguard.rules.data import in_dataset
+from rlguard.rules.tokens import cut_text
 
 RULE = Rule(
     "stop-token",
@@ -42,7 +44,7 @@ class _Responses:
     reported: bool = False
 
 
-@RULE.on(Tokens, remembers=_Sample, needs="stop_ids")
+@RULE.on(Tokens, remembers=_Sample, needs=["ids", "stop_ids"])
 def check(tokens: Tokens, sample: _Sample) -> Iterator[Fault]:
     if sample.settled or tokens.teaches not in ("answers", "text") or not tokens.stop_ids or not tokens.loss_mask:
         return
@@ -55,7 +57,7 @@ def check(tokens: Tokens, sample: _Sample) -> Iterator[Fault]:
         yield fault
 
 
-@RULE.on(Tokens, remembers=_Responses, needs="ignored_stop_ids")
+@RULE.on(Tokens, remembers=_Responses, needs=["ids", "ignored_stop_ids"])
 def check_rollouts(tokens: Tokens, responses: _Responses) -> Iterator[Fault]:
     if responses.reported or not tokens.ignored_stop_ids or not tokens.loss_mask:
         return
@@ -77,24 +79,29 @@ def check_rollouts(tokens: Tokens, responses: _Responses) -> Iterator[Fault]:
             cause="the model's generation_config lists it as an end, but this run's generation stops only at "
             + _names(tokens, [each for each in tokens.stop_ids or () if each not in ignored]),
             fix=f"set the tokenizer's eos_token to {_name(tokens, stop)}",
-            explains=[Symptom.FLAT_REWARDS] * all_masked,
+            chain=Chain(explains=[Symptom.FLAT_REWARDS] if all_masked else ()),
         )
 
 
-def all_cut(size: int, cause: str, fix: str, where: str = "") -> Fault:
-    what = f"none of the {size} rows keeps a stop token that counts in the loss"
-    return Fault(RULE, what=what, where=where, dataset_size=size, cause=cause, fix=fix, symptom=Symptom.NO_STOP)
+@RULE.on(Dataset, needs=["keeps_a_stop", "cuts"])
+def check_cut_rows(dataset: Dataset) -> Iterator[Fault]:
+    if dataset.length and not dataset.keeps_a_stop:
+        what, cut = f"none of the {dataset.length} rows keeps a stop token that counts in the loss", dataset.cuts[0]
+        reason = Reason(f"each is cut at {cut.limit.setting}", cut_text.fix_for(cut, dataset.length))
+        yield in_dataset.fault(RULE, dataset, what, reason, (), chain=Chain(symptom=Symptom.NO_STOP))
 
 
-def no_eos() -> Fault:
-    return Fault(
-        RULE,
-        what="the tokenizer has no EOS token",
-        cause="its eos_token is None, and the trainer needs one to end each answer",
-        fix="set the tokenizer's eos_token to the token with which the model ends",
-        default="raise",
-        variant="no EOS",
-    )
+@RULE.on(Dataset, needs=["has_eos"])
+def check_tokenizer(dataset: Dataset) -> Iterator[Fault]:
+    if not dataset.has_eos:
+        yield Fault(
+            RULE,
+            what="the tokenizer has no EOS token",
+            cause="its eos_token is None, and the trainer needs one to end each answer",
+            fix="set the tokenizer's eos_token to the token with which the model ends",
+            default="raise",
+            variant="no EOS",
+        )
 
 
 def _untrained(tokens: Tokens, taught: Sequence[int]) -> Fault | None:

@@ -1,9 +1,9 @@
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from rlguard.rules.base import Fault, Rule, quoted
-from rlguard.rules.data.dropped_rows import Reason
+from rlguard.events import Answer, Dataset, Reason
+from rlguard.rules.base import Fault, Rule, Share, quoted
+from rlguard.rules.data import in_dataset
 
 RULE = Rule(
     "template-mismatch",
@@ -44,22 +44,6 @@ REWRITTEN = Reason(
 )
 
 
-@dataclass(frozen=True)
-class Row:
-    number: int
-    answers: Sequence[str]
-    """As the dataset has them."""
-    rendered: str
-    """The whole row as the template writes it. What that leaves out is not expected."""
-    taught: str
-    reason: Callable[[], Reason]
-
-    @property
-    def is_taught(self) -> bool:
-        heads = (_TAGS.sub("", _squeezed(answer))[:_HEAD] for answer in self.answers)
-        return all(head not in _squeezed(self.rendered) or head in _squeezed(self.taught) for head in heads)
-
-
 def longer_prompt(surplus: str) -> Reason:
     return Reason(
         f"the generation prompt ends with {quoted([surplus])}, which a finished turn lacks, and the answer is found "
@@ -68,20 +52,17 @@ def longer_prompt(surplus: str) -> Reason:
     )
 
 
-def check(sample: Sequence[Row], size: int, where: str = "") -> Fault | None:
-    if not (wrong := [row for row in sample if not row.is_taught]):
-        return None
-    reason = wrong[0].reason()
-    return Fault(
-        RULE,
-        what=f"in {len(wrong)} of {len(sample)} rows that were tried, the answer's start carries no loss",
-        where=where,
-        rows=[row.number for row in wrong],
-        dataset_size=size,
-        cause=reason.cause,
-        fix=reason.fix,
-        routine=reason is MERGED and 2 * sum(map(_loses_half, wrong)) < len(wrong),
-    )
+@RULE.on(Dataset, needs=["answers"])
+def check(dataset: Dataset) -> Iterator[Fault]:
+    wrong: dict[int, Answer] = {}
+    for answer in dataset.answers:
+        if not _is_taught(answer):
+            wrong.setdefault(answer.row, answer)
+    if wrong:
+        tried, reason = len({answer.row for answer in dataset.answers}), next(iter(wrong.values())).why_not()
+        what = f"in {len(wrong)} of {tried} rows that were tried, the answer's start carries no loss"
+        is_slight = reason is MERGED and 2 * sum(map(_loses_half, wrong.values())) < len(wrong)
+        yield in_dataset.fault(RULE, dataset, what, reason, list(wrong), routine=is_slight)
 
 
 def in_pieces(rows: Sequence[int], size: int, cause: str, fix: str, *, fatal: bool) -> Fault:
@@ -89,16 +70,21 @@ def in_pieces(rows: Sequence[int], size: int, cause: str, fix: str, *, fatal: bo
         RULE,
         what="valid chats cannot be rendered in pieces with this chat template",
         rows=rows,
-        dataset_size=size,
+        of_dataset=Share(size),
         cause=cause,
         fix=fix,
         default="raise" if fatal else "warn",
     )
 
 
-def _loses_half(row: Row) -> bool:
-    answer = _squeezed(re.sub(r"<[^<>]{1,40}>$", "", row.answers[-1]))
-    return answer[len(answer) // 2 :][:_HEAD] not in _squeezed(row.taught)
+def _is_taught(answer: Answer) -> bool:
+    heads = (_TAGS.sub("", _squeezed(text))[:_HEAD] for text in answer.texts)
+    return all(head not in _squeezed(answer.rendered) or head in _squeezed(answer.taught) for head in heads)
+
+
+def _loses_half(answer: Answer) -> bool:
+    text = _squeezed(re.sub(r"<[^<>]{1,40}>$", "", answer.texts[-1]))
+    return text[len(text) // 2 :][:_HEAD] not in _squeezed(answer.taught)
 
 
 def _squeezed(text: str) -> str:

@@ -16,10 +16,11 @@ RULE = Rule(
     advice="Resize the embedding after adding tokens, and under an adapter train it too. "
     "Or use a token that the model has as padding.",
     reports=("https://github.com/meta-llama/llama-cookbook/issues/189",),
+    is_one_finding=True,
 )
 
 
-@RULE.on(Tokens, needs="unknown_ids", first=True)
+@RULE.on(Tokens, needs=["ids", "unknown_ids", "tokenizer"], first=True)
 def check(tokens: Tokens) -> Iterator[Fault]:
     if tokens.unknown_ids and tokens.embedding_size:
         rows = [row for row, ids in enumerate(tokens.ids) if not set(tokens.unknown_ids).isdisjoint(ids)]
@@ -59,5 +60,4 @@ def found(
         cause=cause,
         fix=fix,
         details={"id": highest, "embedding_size": embedding_size},
-        anywhere=True,
     )

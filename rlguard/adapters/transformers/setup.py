@@ -1,15 +1,13 @@
-"""The Setup of every trainer of TRL's."""
+"""The Setup of every transformers.Trainer."""
 
 from collections.abc import Sized
 from typing import Any
 
 from rlguard.adapters.torch import _models
-from rlguard.adapters.transformers import _heads
-from rlguard.adapters.trl import _origin
-from rlguard.adapters.trl._targets import in_transformers, stable
+from rlguard.adapters.transformers import _heads, _origin, _trainer
 from rlguard.events import Head, Setup
 from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, Emit, HookBody, guard, instance
+from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
 
 _NAMES = {
     "no_reference": "give no ref_model: TRL then switches the adapter off for the reference",
@@ -17,41 +15,29 @@ _NAMES = {
 }
 
 
-def _trainer(call: Call) -> Any:
-    owners = (frame.f_locals.get("self") for frame in call.callers())
-    return next(
-        (each for each in owners if getattr(each, "__dict__", {}).get("callback_handler") is call.instance), None
-    )
-
-
-@guard(
-    in_transformers("trainer_callback:CallbackHandler.on_train_begin"),
-    emits=[Setup],
-    supplies=["trainable", "shared_with_reference", "reward_heads"],
-    run_of=_trainer,
-)
+@guard(_trainer.BEGINS, emits=[Setup], run_of=_trainer.of_callbacks)
 def training_begins(call: Call) -> HookBody:
-    trainer = _trainer(call)
-    if not _origin.is_trl(trainer):
+    trainer = _trainer.of_callbacks(call)
+    if not hasattr(trainer, "accelerator"):
         yield NOT_OURS
     yield RUN  # a callback may unfreeze something
-    args, ranks = trainer.args, trainer.accelerator.num_processes
+    args, dataset, ranks = trainer.args, trainer.train_dataset, trainer.accelerator.num_processes
     # Log-probs that are worked out beforehand need no copy of the model.
     unused = any(getattr(args, name, False) for name in ("precompute_ref_log_probs", "reference_free"))
-    yield Emit(
+    call.emit(
         Setup(
             **_models.fields(trainer.model, trainer.optimizer, None if unused else getattr(trainer, "ref_model", None)),
             reward_models=_reward_models(trainer),
             reward_heads=lambda: _reward_heads(call, trainer),
             tokenizer=trainer.processing_class,
             dataset_size=lambda: _origin.rows_in(trainer.train_dataset),
-            rows=lambda: call.row_count(trainer, _rows_given(call, trainer)),
+            rows=lambda: call.run.census.count(len(dataset) if isinstance(dataset, Sized) else None),
             steps=trainer.state.max_steps or None,
             samples_per_row=getattr(trainer, "num_generations", 1),
             batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks,
             micro_batch_size=args.per_device_train_batch_size,
             data_parallel_size=ranks,
-            names=_NAMES,
+            names=_NAMES if _origin.is_trl(trainer) else {},
             users_code=lambda: (
                 _origin.own_callback(trainer, "on_epoch_begin", "on_step_begin", "on_step_end")
                 or _origin.users_code(trainer, "training_step")
@@ -60,22 +46,10 @@ def training_begins(call: Call) -> HookBody:
     )
 
 
-@training_begins.also(*_heads.loaders("trl"), reads=["model"])
+@training_begins.also(*_heads.loaders("transformers"), reads=["model"])
 def model_is_loaded(call: Call) -> HookBody:
     yield RUN
     _heads.note_loading(call)
-
-
-@training_begins.also(stable("SFT", "__init__"), reads=["train_dataset"], run_of=instance)
-def before_packing(call: Call) -> HookBody:
-    call.memory(call.instance)["rows given"] = _origin.rows_in(call["train_dataset"])
-    yield None
-
-
-def _rows_given(call: Call, trainer: Any) -> int | None:
-    if getattr(trainer.args, "packing", False):
-        return call.memory(trainer).get("rows given")
-    return len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None
 
 
 def _reward_models(trainer: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The other ranks of a torch.distributed job.
+"""The channel to the other ranks of a torch.distributed job.
 
 They are reached through the job's key-value store. A collective would hang if one rank's guard had failed, or had
 nothing to say. This way every wait has an end.
@@ -12,14 +12,11 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from rlguard.core import signals
-from rlguard.core.host import Peers
+from rlguard.core import once, signals
+from rlguard.core.channel import Channel
 from rlguard.output import log, record
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, Guard, HookBody, guard
-from rlguard.patch.targets import Target
 from rlguard.rules.base import numbered
 
 _RANK_0_FIRST = 5.0
@@ -79,10 +76,9 @@ class _Attempt:
         return f"{self._counter}/{self._number}/{name}"
 
 
-class TorchPeers(Peers):
-    def __init__(self) -> None:
-        self._attempt: _Attempt | None = None
-        self._has_named_absentees = False
+class TorchChannel(Channel):
+    _attempt: ClassVar[_Attempt | None] = None
+    """All the channels of a process share it, as a rank must join only once."""
 
     def rank(self) -> int | None:
         job = _job()
@@ -96,7 +92,7 @@ class TorchPeers(Peers):
         with signals.suppress(Exception):  # the guard that next needs the other ranks will report it
             self._joined()
 
-    def speaks(self, about: str, rank_0_first: bool = True) -> bool:
+    def is_first(self, about: str, rank_0_first: bool = True) -> bool:
         with signals.suppress(Exception):  # twice is better than never
             if attempt := self._joined():
                 store, key = attempt.store, attempt.question(f"said {about}")
@@ -118,59 +114,54 @@ class TorchPeers(Peers):
             self._name_absentees(attempt)
         return answer
 
-    def share(self, topic: str, note: object) -> None:
-        if attempt := self._joined():
-            store, key = attempt.store, attempt.key(topic)
-            store.set(f"{key}/{attempt.rank}", json.dumps(note))
-            if store.add(f"{key}/listed/{attempt.rank}", 1) == 1:
-                store.append(f"{key}/ranks", f"{attempt.rank} ")
-                store.add(key, 1)
+    def post(self, topic: str, note: object) -> None:
+        if (attempt := self._joined()) is None:
+            return super().post(topic, note)
+        store, listing = attempt.store, attempt.key(f"listing/{topic.rpartition('/')[0]}")
+        store.set(attempt.key(f"note/{topic}"), json.dumps(note))
+        if store.add(attempt.key(f"posted/{topic}"), 1) == 1:  # the store cannot list its keys
+            store.append(listing, f"{topic}\n")
+            store.add(f"{listing}/size", 1)
 
-    def shared(self, topic: str) -> list[Any]:
+    def read(self, topic: str) -> Any:
         attempt = self._joined()
-        if attempt is None or attempt.rank:  # only rank 0 logs, and a thousand would crowd the store
-            return []
-        store, key = attempt.store, attempt.key(topic)
         # `get` would wait for a key that is not there.
-        ranks = store.get(f"{key}/ranks").decode().split() if store.add(key, 0) else ()
-        return [json.loads(store.get(f"{key}/{rank}")) for rank in ranks]
+        if attempt and attempt.store.add(attempt.key(f"posted/{topic}"), 0):
+            return json.loads(attempt.store.get(attempt.key(f"note/{topic}")))
+        return super().read(topic)
+
+    def read_all(self, folder: str) -> dict[str, Any]:
+        attempt, notes = self._joined(), super().read_all(folder)
+        if attempt and attempt.store.add(attempt.key(f"listing/{folder}/size"), 0):
+            topics = attempt.store.get(attempt.key(f"listing/{folder}")).decode().splitlines()
+            notes |= {topic: json.loads(attempt.store.get(attempt.key(f"note/{topic}"))) for topic in topics}
+        return notes
+
+    def remove(self, topic: str) -> None:
+        super().remove(topic)
+        if self._joined():
+            self.post(topic, None)
 
     def _joined(self) -> _Attempt | None:
         if (job := _job()) is None:
             return None
         if self._attempt is None or self._attempt.group() is not job.group.WORLD:
-            self._attempt = _Attempt(job)
+            TorchChannel._attempt = _Attempt(job)
         return self._attempt
 
     def _name_absentees(self, attempt: _Attempt) -> None:
         """The ranks have taken a step together by now, so one that is not on the roll is not merely late."""
-        if self._has_named_absentees:
-            return
-        self._has_named_absentees = True
-        if not self.speaks("absentees", rank_0_first=False):
+        if not (once.IN_THIS_PROCESS.is_new("absentees") and self.is_first("absentees", rank_0_first=False)):
             return
         if absent := numbered("rank", [rank for rank in range(attempt.size) if not attempt.has(rank)]):
-            reason = "rlguard is not switched on there"
-            record.write("guard", id=absent, target=absent, rules=[], state="failed", reason=reason, calls=0)
+            record.failure(absent, "rlguard is not switched on there")
             log.notice(
                 f"rlguard is not switched on in {absent}, so no rank drops a row or skips a step. "
                 "Set RLGUARD on every node."
             )
 
 
-PEERS = TorchPeers()
-"""The frameworks of one process share it, as a rank must join only once."""
-
-
-def roll_call(framework: str) -> Guard:
-    """Return a guard that puts this rank on the roll as soon as the job has a store."""
-
-    @guard(Target("torch.distributed.distributed_c10d:init_process_group", None, framework))
-    def process_group(call: Call) -> HookBody:
-        yield RUN
-        call.peers.join()
-
-    return process_group
+CHANNEL = TorchChannel()
 
 
 def _meet(attempt: _Attempt, question: str, numbers: Sequence[int], patience: float) -> tuple[list[int], bool]:

@@ -4,12 +4,11 @@ from rlguard.adapters import _callers
 from rlguard.adapters.deepspeed import _zero
 from rlguard.patch.call import Call
 from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
 from rlguard.rules.learning import lost_gradient
 
 
 @guard(
-    Target("deepspeed.runtime.engine:DeepSpeedEngine.backward", None, "trl"),
+    "deepspeed.runtime.engine:DeepSpeedEngine.backward",
     rules=[lost_gradient.RULE],
     run_of=instance,
 )

@@ -1,4 +1,4 @@
-"""Methods of a class that `@ray.remote` has decorated.
+"""Wraps the methods of a class that `@ray.remote` has decorated.
 
 The decorator makes a subclass that holds its own copy of every method, and an actor is an instance of that. A wrapper
 runs only if it is on that subclass, which reaches the worker by value, with all that its methods refer to.
@@ -11,20 +11,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-Function = Callable[..., Any]
+from rlguard.patch.host import Classes, Function
 
 
-def class_behind(decorated: object) -> object:
-    """Anything else comes back as it is."""
-    return getattr(getattr(decorated, "__dict__", {}).get("__ray_metadata__"), "modified_class", decorated)
+class ActorClasses(Classes):
+    def behind(self, found: object) -> object:
+        return getattr(getattr(found, "__dict__", {}).get("__ray_metadata__"), "modified_class", found)
+
+    def wrapped(self, owner: object, original: Function, wrap: Callable[[Function], Function]) -> Function:
+        return _portable(original, wrap) if "__ray_actor_class__" in vars(owner) else wrap(original)
 
 
-def is_sent_to_workers(owner: object) -> bool:
-    return "__ray_actor_class__" in vars(owner)
-
-
-def portable(original: Function, wrap: Callable[[Function], Function]) -> Function:
-    """`wrap(original)` in a form that also loads in a worker that lacks rlguard. `wrap` must be picklable."""
+def _portable(original: Function, wrap: Callable[[Function], Function]) -> Function:
+    """Return `wrap(original)` in a form that also loads in a worker that lacks rlguard."""
     wrapper = _Wrapper(original, wrap)
 
     def method(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,7 @@
+"""What the frameworks that run on Ray have in common."""
+
+from rlguard.adapters.ray._actors import ActorClasses
+from rlguard.adapters.ray._channel import CHANNEL
+from rlguard.patch.host import Host
+
+ON_RAY = Host(CHANNEL, classes=ActorClasses())
