@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlguard.adapters import _callers
-from rlguard.adapters.torch import _gap
 from rlguard.adapters.transformers import _origin
 from rlguard.adapters.trl import _scores
 from rlguard.adapters.trl._generation_batch import GENERATE, GenerationBatch
 from rlguard.adapters.trl._targets import group_trainers
-from rlguard.events import EarlyRollouts, EngineGap, Rollouts
+from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.repairs import Edits, Remedy
 
-_GAP = "sampling/sampling_logp_difference/mean"
 _LOSS = (*_origin.LOSS, "compute_liger_loss")
 
 
 @guard(
     *group_trainers(GENERATE),
-    emits=[Rollouts, EarlyRollouts, EngineGap],
+    emits=[Rollouts, EarlyRollouts],
     local_names=["inputs", "rewards", "rewards_per_func", "all_process_advantages", "completion_ids_list"],
     subclasses=True,
     run_of=instance,
@@ -110,15 +108,4 @@ def _announce(call: Call, batch: GenerationBatch) -> None:
     if needed and not batch.announced:
         call.emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
-        _announce_the_gap(call)
         call.emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)
-
-
-def _announce_the_gap(call: Call) -> None:
-    """TRL has gathered it for its metrics."""
-    trainer = call.instance
-    if gaps := getattr(trainer, "use_vllm", False) and trainer._metrics["train"].get(_GAP):
-        call.run.name_after(trainer)
-        plain = _gap.is_plain(trainer.args) and not trainer.args.generation_kwargs
-        step = trainer.state.global_step + 1
-        call.emit(EngineGap(step=step, trainer=call.run.name, absolute_gap=gaps[-1], plain_sampling=plain))
