@@ -10,6 +10,7 @@ from rlguard.core import own_rules
 from rlguard.core import settings as rlguard_settings
 from rlguard.output import log
 from rlguard.patch import registry
+from rlguard.patch.guard import only_declares
 from tests import toy
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -67,7 +68,7 @@ def set_hooks(monkeypatch):
     """Puts one function in the place of these bindings' hooks, and has each run on any call of its target."""
 
     def replace(bindings, body):
-        for binding in bindings:
+        for binding in (each for each in bindings if each.hook.body is not only_declares):
             monkeypatch.setattr(binding.hook, "body", body)
             monkeypatch.setattr(binding.hook, "inner", False)
             monkeypatch.setattr(binding.hook, "fast_path", None)

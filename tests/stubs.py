@@ -3,12 +3,24 @@
 import importlib
 from collections import defaultdict
 
+from rlguard import supported
 from rlguard.patch import registry
+from rlguard.patch.guard import only_declares
+
+
+def bindings_around(package):
+    """Return the package's bindings, and those of each layer in which it has a target."""
+    homes = {binding.target.home for binding in registry.bindings_of(package)} & supported.LAYERS.keys()
+    return [binding for each in sorted({package, *homes}) for binding in registry.bindings_of(each)]
+
+
+def wrapped_in(package):
+    return [binding for binding in registry.bindings_of(package) if binding.hook.body is not only_declares]
 
 
 def modules_for(package):
     parameters, variables = defaultdict(dict), defaultdict(set)
-    for binding in registry.bindings_of(package):
+    for binding in bindings_around(package):
         parameters[binding.target.module, binding.target.attribute].update(dict.fromkeys(binding.hook.reads))
         variables[binding.target.module, binding.target.attribute].update(binding.hook.local_names)
     sources = defaultdict(lambda: defaultdict(list))

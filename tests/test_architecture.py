@@ -52,16 +52,31 @@ def test_frameworks_stay_out_of_the_events_the_rules_and_the_runtime(part, allow
     assert imported and [each for each in imported if not within(each, *allowed, *sys.stdlib_module_names)] == []
 
 
+def words_in(tree):
+    """Give every name and every text of the code. Docstrings may use a framework as an example."""
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and id(node) not in docstrings:
+            yield str(node.value)
+        yield from (str(getattr(node, field)) for field in ("id", "attr", "name", "arg") if hasattr(node, field))
+
+
 def test_the_runtime_names_no_framework():
-    names = re.compile(rf"({'|'.join(supported.PACKAGES)})(\.|:|$)")
-    texts = [
-        node.value
+    names = re.compile(rf"(?<![a-z])({'|'.join([*supported.PACKAGES, 'accelerate', 'peft'])})(?![a-z])", re.I)
+    words = [
+        (name, word)
         for name, tree in SOURCES.items()
-        if within(name, *RUNTIME)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        if within(name, "rlguard.events", *RUNTIME)
+        for word in words_in(tree)
     ]
-    assert texts and [text for text in texts if names.match(text)] == []
+    assert len(words) > 5000 and [each for each in words if names.search(each[1])] == []
+
+
+def test_a_layer_imports_no_frameworks_adapter_and_no_framework_imports_another():
+    for name, tree in SOURCES.items():
+        others = [home for home in supported.FRAMEWORKS.values() if not within(name, home)]
+        if within(name, "rlguard.adapters"):
+            assert [each for each in imports(tree) if within(each, *others)] == [], name
 
 
 def test_no_guard_imports_another_or_keeps_state_in_its_module():

@@ -41,11 +41,10 @@ def passes(call):
 @pytest.mark.parametrize(
     "broken", [breaks_at_once, assigns_an_argument, assigns_the_result, breaks_after_describing_changes]
 )
-def test_every_hook_in_turn(packages, set_hooks, contained, capsys, package, broken):
+def test_a_bug_in_the_place_of_any_hook_costs_one_warning(packages, set_hooks, contained, capsys, package, broken):
     packages(stubs.modules_for(package))
-    bindings = registry.bindings_of(package)
-    set_hooks(bindings, passes)
-    for binding in bindings:
+    set_hooks(stubs.bindings_around(package), passes)
+    for binding in stubs.wrapped_in(package):
         rlguard.install()
         stubs.import_all(package)
         set_hooks([binding], broken)
@@ -60,6 +59,23 @@ def test_every_hook_in_turn(packages, set_hooks, contained, capsys, package, bro
         contained.pop()
         set_hooks([binding], passes)
         rlguard.uninstall()
+
+
+@pytest.mark.parametrize("package", supported.PACKAGES)
+def test_every_hook_in_turn_meets_a_call_that_it_cannot_read(packages, monkeypatch, contained, package):
+    """Here the real hooks run, on stubs whose arguments are all None. integrations/ breaks them in real runs."""
+    packages(stubs.modules_for(package))
+    for binding in stubs.wrapped_in(package):
+        for option, value in {"inner": False, "needs_memory": "", "fast_path": None}.items():
+            monkeypatch.setattr(binding.hook, option, value)
+        rlguard.install("warn")
+        stubs.import_all(package)
+        payload = ["intact"]
+        result, runs = stubs.call(binding, payload)
+        assert result == runs == [["intact"]] and runs[0] is payload, binding.name
+        assert binding.status().calls == 1, binding.name
+        rlguard.uninstall()
+    contained.clear()
 
 
 @pytest.fixture

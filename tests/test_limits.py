@@ -8,34 +8,37 @@ import rlguard
 from rlguard.core import policy
 from rlguard.core.channel import Channel
 from rlguard.core.run import Run
-from rlguard.events import TrainingSet
-from rlguard.rules.data import dropped_rows, identical_pair, malformed_row
-from rlguard.rules.tokens import no_loss_tokens
+from rlguard.events import BadColumn, Dataset, Reason, TrainingSet
+from rlguard.rules.data import identical_pair
+from rlguard.rules.repairs import Remedy
 from tests import toy
 from tests.test_cli import cli
 
-TOO_LONG = dropped_rows.too_long("the prompt", "max_length", 8)
+TOO_LONG = Reason("the prompt is too long", "raise max_length")
 
 
-def start(*faults, size=100):
-    scene = policy.Scene("a test", Run(Channel()))
-    for fault in faults:
-        policy.judge(fault, scene)
+def start(*seen, size=100, prepared=True):
+    """Feed a run these events and faults, and then let it begin twice."""
+    run = Run(Channel())
+    for each in (*([dropped(0)] if prepared and size else []), *seen):
+        if isinstance(each, Dataset):
+            run.emit(each, "a test", {Remedy.DROP: lambda _: []})
+        else:
+            policy.judge(each, policy.Scene("a test", run))
     for _ in range(2):
-        scene.run.census.has_seen_the_rows = True
-        scene.run.emit(TrainingSet(rows=scene.run.census.count(size)), "a test")
+        run.emit(TrainingSet(rows=run.census.count(size)), "a test")
 
 
-def dropped(count, where=""):
-    return dropped_rows.check({TOO_LONG: list(range(count))}, 100, where)
+def dropped(count, label=""):
+    return Dataset(label=label, length=100, dropped={TOO_LONG: range(count)})
 
 
 def identical(*rows):
-    return identical_pair.check(dict.fromkeys(rows, identical_pair.DUPLICATE), 98, drop=list)
+    return Dataset(length=98, identical=dict.fromkeys(rows, identical_pair.DUPLICATE))
 
 
 def idle(*rows):
-    return no_loss_tokens.check(rows, 100, cause="", fix="")
+    return Dataset(length=100, without_loss={TOO_LONG: rows})
 
 
 def test_the_rules_count_together_and_the_one_that_lost_most_raises():
@@ -51,7 +54,7 @@ def test_the_rules_count_together_and_the_one_that_lost_most_raises():
 def test_what_is_not_lost_from_the_training_set_does_not_count():
     rlguard.install(max_loss="2%", rules="malformed-row=warn")
     start(dropped(50, "eval set"))
-    start(idle(1, 2), malformed_row.found("text", [1, 2], malformed_row.NULL, 100))
+    start(idle(1, 2), Dataset(length=100, bad_columns=[BadColumn("text", TOO_LONG, [1, 2])]))
     start(identical(1, 2, 3), identical_pair.needed_after_all(3, "your own loss", list, teaches=True))
     rlguard.install(rules="dropped-rows=off")
     start(dropped(50))
@@ -65,10 +68,11 @@ def test_warn_mode_only_says_so(monkeypatch):
     assert [(each.action, each.count) for each in rlguard.findings() if "max_loss" in each.message] == [("warn", 1)]
 
 
-def test_a_stream_cannot_be_counted(caplog):
+@pytest.mark.parametrize(("rows", "reason"), [({"size": None}, "a stream"), ({"prepared": False}, "has not seen how")])
+def test_rows_that_were_not_counted_are_said_to_be(caplog, rows, reason):
     rlguard.install(max_loss="0%")
-    start(size=None)
-    assert len(caplog.messages) == 1 and "max_loss is not applied" in caplog.text
+    start(**rows)
+    assert len(caplog.messages) == 1 and "max_loss is not applied" in caplog.text and reason in caplog.text
 
 
 @pytest.mark.parametrize("bad", [0.05, "5", "101%", "-1%", "some", "nan%"])
@@ -109,6 +113,18 @@ WARNED, ROUTINE = [13], (1, 2)
 def test_fail_on(job, rows, names, code):
     *codes, printed = job(rows, "--fail-on", names)
     assert codes == [code, code] and ("as --fail-on asks" in printed) == bool(code)
+
+
+def test_a_job_in_which_no_guard_ran_cannot_pass(tmp_path):
+    done = cli("run", "--log-dir", tmp_path, "--fail-on=any", "--", sys.executable, "-c", "pass")
+    assert done.returncode == cli("report", tmp_path, "--fail-on=any").returncode == 2
+    assert "no guard ran, so --fail-on cannot be decided" in done.stderr
+    assert cli("report", tmp_path).returncode == cli("run", "--", sys.executable, "-c", "pass").returncode == 0
+
+
+def test_a_job_that_is_partly_guarded_passes():
+    done = cli("run", "--fail-on=any", "--", sys.executable, "-c", "import rlguard\nwith rlguard.Run(): pass")
+    assert done.returncode == 0 and "it was given no optimizer (not watched: steps)" in done.stderr
 
 
 def test_a_commands_own_failure_keeps_its_code(job):

@@ -65,7 +65,7 @@ def test_a_sample_of_batches_says_nothing_that_the_survey_has_said():
     fields = {"loss_mask": [[False] * 2, [True]], "cut": [True, False], "limit": 2, "names": {"max_length": "length"}}
     for check in (no_loss_tokens.check_sample, cut_text.check):
         assert [(fault.rows, fault.default) for fault in faults(check, Tokens(**fields))] == [([0], None)]
-        assert not faults(check, Tokens(**fields, surveyed=["no-loss-tokens", "cut-text"]))
+        assert not faults(check, Tokens(**fields, masks_are_known=True, cuts_are_known=True))
 
 
 def test_a_short_row_without_loss_is_not_put_down_to_the_limit():
@@ -75,7 +75,11 @@ def test_a_short_row_without_loss_is_not_put_down_to_the_limit():
 
 def test_failures_are_counted_by_cause():
     fault = failed_rollout.found(["a", "b", "b"], 16, "they were dropped", fatal=False)
-    assert (fault.what, fault.cause, fault.times) == ("3 of 16 samples failed; they were dropped", "b (2 times), a", 3)
+    assert (fault.what, fault.cause, len(fault.samples)) == (
+        "3 of 16 samples failed; they were dropped",
+        "b (2 times), a",
+        3,
+    )
 
 
 @given(st.lists(st.tuples(SIZES, SIZES)), SIZES)

@@ -12,7 +12,7 @@ import wrapt
 
 import rlguard
 from rlguard import supported
-from rlguard.patch import registry, releases
+from rlguard.patch import releases
 from rlguard.patch.guard import RUN
 from tests import stubs
 
@@ -74,9 +74,9 @@ def test_every_real_guard(packages, set_hooks, order, package):
         seen.append(call._binding)
         yield RUN
 
-    set_hooks(registry.bindings_of(package), check)
+    set_hooks(stubs.bindings_around(package), check)
     perform(order, lambda: stubs.import_all(package))
-    for binding in registry.bindings_of(package):
+    for binding in stubs.wrapped_in(package):
         seen.clear()
         assert stubs.call(binding, 7) == ([7], [7])
         assert seen.count(binding) == ORDERS[order], binding.status()
@@ -171,7 +171,8 @@ def test_a_local_name_that_a_guard_reads_is_checked_when_it_attaches(packages, c
     statuses = [
         each for each in rlguard.status() if each.target.endswith("GRPOTrainer._generate_and_score_completions")
     ]
-    (status,) = [each for each in statuses if "no-signal" in each.rules]
+    (status,) = [each for each in statuses if each.state == "failed"]
+    assert "no-signal" in status.rules
     assert "no local variable all_process_advantages" in status.reason
 
 

@@ -175,7 +175,11 @@ def test_a_step_has_the_gap_that_came_in_an_event_of_its_own():
     rlguard.rule("acme/spy", on=Step)(lambda step: seen.append((step.gradient_norm, step.absolute_gap)))
     rlguard.install()
     run = Run(Channel())
-    for event in (Step(**run.latest_gap), EngineGap(absolute_gap=0.01), Step(**run.latest_gap)):
+    for event in (
+        Step(gradient_norm=1.0, **run.latest_gap),
+        EngineGap(absolute_gap=0.01),
+        Step(gradient_norm=2.0, **run.latest_gap),
+    ):
         run.emit(event, "a test")
     assert seen == [(1.0, None), (2.0, 0.01)]
 
@@ -298,6 +302,7 @@ def test_a_rule_that_rays_workers_will_lack_is_named(packages, plugin, caplog):
 
 class TwoRanks(Channel):
     def __init__(self):
+        super().__init__()
         self.waits = []
 
     def is_first(self, about, rank_0_first=True):

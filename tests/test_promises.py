@@ -12,13 +12,13 @@ import rlguard
 from rlguard import rules
 from rlguard.core import run as runs
 from rlguard.core.channel import Channel
-from rlguard.events import Rollouts
+from rlguard.events import Dataset, Rollouts
 from rlguard.patch import registry
 from rlguard.patch.guard import ATTEMPT, RUN
 from rlguard.patch.host import Host
 from rlguard.rules import catalogue
 from rlguard.rules.data import identical_pair, ragged_column
-from rlguard.rules.repairs import Repair, set_attribute, set_item
+from rlguard.rules.repairs import Remedy, Repair, set_attribute, set_item
 
 TIED, SPOILED = [1.0, 1.0], [math.nan, 1.0, 0.0, 2.0]
 
@@ -116,7 +116,7 @@ def test_a_guard_whose_rules_are_all_off_does_not_run(trainer):
     def status():
         return next((each.state, each.calls) for each in rlguard.status() if each.target == "toyrl.loop:Trainer.step")
 
-    rlguard.install(rules="non-finite-reward=off,tied-group=off,no-signal=off")
+    rlguard.install(rules="non-finite-reward=off,tied-group=off,no-signal=off,dead-reward=off")
     trainer().step(TIED)
     assert status() == ("skipped", 0)
     rlguard.install(rules="non-finite-reward=off,tied-group=off")
@@ -163,8 +163,8 @@ def test_a_finding_in_a_batch_gives_the_step_and_the_datasets_rows(trainer):
 )
 def test_where_the_users_code_comes_later_only_they_can_ask_for_the_repair(core, set_check, mode, rule, action):
     def check(call):
-        pairs = {0: identical_pair.DUPLICATE}
-        yield identical_pair.check(pairs, 2, drop=lambda: call.with_arguments(rows=[2]), users_code="collator")
+        pairs = Dataset(length=2, identical={0: identical_pair.DUPLICATE}, users_code="collator")
+        call.emit(pairs, {Remedy.DROP: lambda _: call.with_arguments(rows=[2])})
 
     set_check(check)
     rlguard.install(mode, rule)
@@ -242,12 +242,12 @@ def test_a_lazy_field_is_made_once_and_only_if_it_is_read():
     assert made == [None]
 
 
-def test_a_lazy_field_that_fails_is_the_adapters_bug(add_rule, contained, capsys):
+def test_a_lazy_field_that_fails_costs_only_the_rule_that_reads_it(add_rule, contained, capsys):
     class NoText(float):
         def __str__(self):
             raise RuntimeError
 
     assert add_rule().step([NoText(0), 1.0]) == [-1, 1]
     (line,) = capsys.readouterr().err.splitlines()
-    assert "the guard on toyrl.loop:Trainer.step stands down" in line and "RuntimeError" in line
+    assert "the rule long-answer stands down" in line and "its event's lengths: RuntimeError" in line
     assert contained.pop()

@@ -65,7 +65,7 @@ def test_what_is_written(toyrl, tmp_path, monkeypatch):
         ("active", 0),
         ("active", 1),
     ]
-    assert written[-1]["message"] == rlguard.findings()[0].message
+    assert [each["message"] for each in written if each["event"] == "finding"] == [rlguard.findings()[0].message]
 
 
 def test_a_folder_that_is_set_later_hears_of_a_finding_that_repeats(toyrl, tmp_path):

@@ -6,9 +6,8 @@ import pytest
 
 import rlguard
 from rlguard.cli import main
-from rlguard.events import Reason
+from rlguard.events import Dataset, Reason
 from rlguard.patch import registry
-from rlguard.rules.data import dropped_rows
 
 FORMAT_1 = Path(__file__).parent / "records" / "format-1"
 
@@ -75,10 +74,10 @@ def test_verdicts(logs, capsys, batches, verdict, words):
 
 
 def test_a_clean_verdict_names_the_parts_that_were_watched(logs, capsys, monkeypatch):
-    monkeypatch.setenv("RLGUARD_RULES", "identical-pair=off,dropped-rows=off")
+    monkeypatch.setenv("RLGUARD_RULES", "dropped-rows=off")
     folder = logs([1])
-    assert "\n  watched: batches\n" in report(capsys, folder)[1]
-    assert report(capsys, folder, "--json")[1]["watched"] == {"batches": ["empty-batch", "ragged-column"]}
+    assert "\n  watched: datasets\n" in report(capsys, folder)[1]
+    assert report(capsys, folder, "--json")[1]["watched"] == {"datasets": ["identical-pair"]}
 
 
 @pytest.mark.parametrize(("rules", "verdict"), [("dropped-rows=off", "partly-guarded"), ("", "findings")])
@@ -88,7 +87,7 @@ def test_a_trainer_that_ran_unwatched(logs, set_hooks, monkeypatch, capsys, rule
 
     def check(call):
         call.run.coverage.cannot_watch(Theirs, "it is unknown", "rewards")
-        yield dropped_rows.in_stream(Reason("a cause", "a fix"), "")
+        call.emit(Dataset(dropped={Reason("a cause", "a fix"): [0]}))
 
     monkeypatch.setenv("RLGUARD_RULES", rules)
     set_hooks(registry.bindings_of("toyrl"), check)

@@ -24,7 +24,7 @@ def faults(rule, *batches):
 
 def test_a_non_finite_reward_spoils_exactly_its_group():
     (fault,) = faults(non_finite_reward, {"rewards": [1, INF, 2, -INF, 0, 3], "groups": "abcbab"})
-    assert (fault.rows, fault.request.rows, fault.request.remedy) == ([1, 3], [1, 3, 5], Remedy.LEAVE_OUT)
+    assert (fault.rows, fault.repair.rows, fault.repair.remedy) == ([1, 3], [1, 3, 5], Remedy.LEAVE_OUT)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_rewards_that_are_no_fault(fields):
 )
 def test_an_own_estimator_is_judged_by_its_result(advantages, remedy):
     (fault,) = faults(non_finite_reward, {"rewards": [INF, 0, 0, 1], "baseline": "own", "advantages": advantages})
-    assert (fault.request and fault.request.remedy) == remedy
+    assert (fault.repair and fault.repair.remedy) == remedy
 
 
 def test_only_the_function_that_counts_is_blamed():
@@ -62,7 +62,7 @@ def test_only_the_function_that_counts_is_blamed():
 
 def test_a_kl_term_that_is_not_finite_names_the_model_and_asks_for_no_repair():
     (fault,) = faults(non_finite_reward, {"rewards": [0, 1], "kl_terms": [NAN, 0]})
-    assert (fault.rows, fault.request, fault.default) == ([0], None, "warn")
+    assert (fault.rows, fault.repair, fault.default) == ([0], None, "warn")
     assert "model" in fault.cause and "reward function" not in fault.cause + fault.fix
 
 
@@ -84,7 +84,7 @@ NOISY = {"rewards": [0.7, 0.7, 0, 1], "advantages": [0.05, 0.05, -1, 1]}
 
 def test_a_tied_group_names_only_a_setting_that_would_help():
     (fault,) = faults(tied_group, NOISY | {"names": {"no_scaling": "scale=False"}})
-    assert (fault.rows, fault.request.rows) == ([0, 1], [0, 1]) and fault.fix.endswith(", or scale=False")
+    assert (fault.rows, fault.repair.rows) == ([0, 1], [0, 1]) and fault.fix.endswith(", or scale=False")
     assert faults(tied_group, NOISY)[0].fix == "set RLGUARD_RULES=tied-group=fix"
 
 

@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 
 from integrations import generate_docs
 from rlguard import supported
+from rlguard.adapters.datasets import _cells
+from rlguard.events import Dataset
 from rlguard.patch import registry
 from rlguard.rules.catalogue import RULES
-from rlguard.rules.data import batch_stride, identical_pair, malformed_row
+from rlguard.rules.data import batch_stride, identical_pair
 from rlguard.rules.rewards import generation_order, malformed_reward, resampling
 
 DUPLICATE, CUT = identical_pair.DUPLICATE, identical_pair.cut("max_length", 8)
@@ -55,7 +57,7 @@ def test_copies_of_a_group_get_their_own_ids():
     ],
 )
 def test_duplicates_are_told_from_pairs_that_were_cut(pairs, what, cause, fix):
-    fault = identical_pair.check(pairs, 8, drop=None)
+    (fault,) = identical_pair.check.find(Dataset(length=8, identical=pairs))
     assert fault.what.endswith(what) and fault.cause.startswith(cause) and fault.fix == fix
 
 
@@ -80,7 +82,7 @@ def test_reward_count(returned, wrong):
     ],
 )
 def test_chat_problems(value, problem):
-    assert malformed_row.chat_problem(value) == problem
+    assert getattr(_cells.chat_problem(value), "cause", None) == problem
 
 
 def test_the_generated_docs_are_current():

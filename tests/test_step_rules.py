@@ -14,7 +14,7 @@ from rlguard.core import policy
 from rlguard.core.channel import Channel
 from rlguard.core.run import Run
 from rlguard.events import EngineGap, Rollouts, Step, Weights
-from rlguard.rules.base import Fault, Symptom
+from rlguard.rules.base import Chain, Fault, Symptom
 from rlguard.rules.learning import frozen_weights, non_finite_step, policy_mismatch
 from rlguard.rules.rewards import dead_reward, no_signal
 
@@ -38,7 +38,7 @@ def faults(check, events):
 )
 def test_what_becomes_of_a_bad_step(fields, default, repaired):
     ((_, fault),) = faults(non_finite_step.check, [Step(gradient_norm=math.inf, **fields)])
-    assert (fault.default, bool(fault.request)) == (default, repaired)
+    assert (fault.default, bool(fault.repair)) == (default, repaired)
 
 
 def test_a_huge_gradient_and_a_nan_loss_with_no_known_gradient_are_left_alone():
@@ -54,7 +54,7 @@ def test_each_model_has_a_streak_of_its_own():
 
 def test_a_streak_ends_with_its_call_of_train():
     steps = [Step(number=number, gradient_norm=math.nan, can_skip=True) for number in (1, 2, 3, 4)] * 2
-    assert all(fault.request for _, fault in faults(non_finite_step.check, steps))
+    assert all(fault.repair for _, fault in faults(non_finite_step.check, steps))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_streak_ends_with_its_call_of_train():
 )
 def test_the_gradient_is_judged_as_the_update_gets_it(norm, gradient, words, skips):
     ((_, fault),) = faults(non_finite_step.check, [Step(gradient_norm=norm, gradient=gradient, can_skip=True)])
-    assert words in f"{fault.what} {fault.cause}" and bool(fault.request) == skips
+    assert words in f"{fault.what} {fault.cause}" and bool(fault.repair) == skips
     assert ("not finite" in fault.what) == math.isnan(norm)
 
 
@@ -224,8 +224,8 @@ def test_a_reward_with_no_score_waits_for_enough_prompts(fields, step):
     assert [at for at, _ in faults(dead_reward.check, events)] == [step] * bool(step)
 
 
-DEEP = Fault(policy_mismatch.RULE, "deep", "the root", "mend it", explains=[Symptom.FLAT_REWARDS])
-SHALLOW = Fault(no_signal.RULE, "shallow", "a guess", "try", symptom=Symptom.FLAT_REWARDS)
+DEEP = Fault(policy_mismatch.RULE, "deep", "the root", "mend it", chain=Chain(explains=[Symptom.FLAT_REWARDS]))
+SHALLOW = Fault(no_signal.RULE, "shallow", "a guess", "try", chain=Chain(symptom=Symptom.FLAT_REWARDS))
 
 
 def judged(capsys, *found, rules=None):
@@ -248,7 +248,7 @@ def test_a_symptom_that_is_set_to_raise_does(capsys):
 
 
 def test_a_cause_that_is_off_or_over_or_of_another_run_explains_nothing(capsys):
-    later = Fault(no_signal.RULE, "later", "a guess", "try", symptom=Symptom.FLAT_REWARDS, since=math.inf)
+    later = Fault(no_signal.RULE, "later", "a guess", "try", chain=Chain(symptom=Symptom.FLAT_REWARDS, since=math.inf))
     assert "a guess" in judged(capsys, DEEP, later)
     assert "a guess" in judged(capsys, SHALLOW)
     assert "a guess" in judged(capsys, DEEP, SHALLOW, rules="policy-mismatch=off")

@@ -71,7 +71,7 @@ STUB_TRL = {"trl.trainer.utils": "def pad(tensors, padding_value=0):\n    return
 def check(call):
     """Raises for [], drops negative rows, warns of a 13, and turns a tuple into a list as routine."""
     rows = call["rows"]
-    call.begins(call.run, "datasets")
+    call.begins(None, "datasets")
     if not rows:
         yield empty_batch.found("a test")
     if isinstance(rows, tuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlguard.adapters.transformers import _embeddings, _vocabulary
 from rlguard.core import signals
-from rlguard.events import EarlyRollouts, EngineGap, Event, Rollouts, Step, Tokens
+from rlguard.events import EarlyRollouts, EngineGap, Event, FieldFailed, Rollouts, Step, Tokens
 
 _BY_ROW = ["rewards", "groups", "lengths", "advantages", "ids", "prompt_ids", "loss_mask", "stop_reasons", "cut"]
 _BY_ROW += ["source_rows", "ranks"]
@@ -19,7 +19,11 @@ class Unusable(Exception):
 
 def completed(event: Event, model: Any, tokenizer: Any) -> list[Event]:
     """Return the events to emit, in order. The last is the user's, with plain values and what follows from them."""
-    given = {name: getattr(event, name) for name in event._given}
+    try:
+        given = {name: getattr(event, name) for name in event._given}
+    except FieldFailed as error:
+        signals.pass_on(error)
+        raise Unusable(f"working out its {error} raised {type(error.origin).__name__}") from None
     fields = {name: each if name in _OBJECTS else _plain(each) for name, each in given.items() if each is not None}
     _check_sizes(fields)
     if isinstance(event, Rollouts):

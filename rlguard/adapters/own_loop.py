@@ -89,7 +89,7 @@ class OwnRun:
             events = _own_events.completed(given, self._model, self._tokenizer)
         except _own_events.Unusable as error:
             reason = f"a {type(given).__name__} was not checked, as {error}"
-            self._run.coverage.cannot_watch(OwnRun, reason, *given.parts)
+            self._run.coverage.cannot_watch(OwnRun, reason, *type(given)().parts)
             return
         self._expect("no rule had the fields that it needs", *events[-1].parts)
         self._run.step = events[-1].step if events[-1].step is not None else self._run.step

@@ -99,6 +99,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     activation = result["activation"]
     yield "RLGUARD=1: " + ("works" if activation["works"] else f"DOES NOT WORK: {activation['reason']}")
     for framework in result["frameworks"]:
+        if framework["name"] in supported.LAYERS and not framework["installed"]:
+            continue
         version = (framework["version"] or "(version unknown)") if framework["installed"] else "not installed"
         yield f"{framework['name']}: {version}"
         yield from _guards_in_short(framework["guards"])

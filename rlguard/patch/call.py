@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from rlguard.core import settings
@@ -163,7 +163,7 @@ class Call(abc.ABC):
 
     def crash_locals(self) -> Mapping[str, Any]:
         """The local variables of the original, and of the functions defined in it, as they were when it raised."""
-        own = _code_in(self.function.__code__)
+        own = wrappers.code_in(self.function.__code__)
         frames = [frame for frame in self.crashed_frames() if frame.f_code in own]
         return {name: value for frame in frames for name, value in frame.f_locals.items()}
 
@@ -205,7 +205,3 @@ class Call(abc.ABC):
             else:
                 kwargs[name] = value
         return tuple(args), kwargs
-
-
-def _code_in(code: CodeType) -> list[CodeType]:
-    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _code_in(each))]

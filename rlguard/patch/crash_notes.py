@@ -41,7 +41,7 @@ def _shape(value: Any, depth: int = 0) -> str:
     if value is None:
         return "None"
     if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
-        return f"{kind}({', '.join(map(str, value.shape))}; {str(value.dtype).removeprefix('torch.')})"
+        return f"{kind}({', '.join(map(str, value.shape))}; {str(value.dtype).rpartition('.')[2]})"
     if isinstance(value, (list, tuple, dict)) and value and depth < 2:
         # A dict's keys may be the user's text, so only its values are described.
         items = list(value.values()) if isinstance(value, dict) else value

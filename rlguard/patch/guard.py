@@ -88,12 +88,12 @@ class Guard:
         return declare
 
 
-def frame_of(*targets: str | Target, local_names: Sequence[str]) -> Guard:
-    """Declare variables that a hook reads from the frame of a function that it does not wrap.
+def frame_of(*targets: str | Target, local_names: Sequence[str], **options: Any) -> Guard:
+    """Declare variables that a hook can do without, or reads from a function that it does not wrap.
 
-    A rename upstream then shows as a guard that has failed.
+    A rename upstream then shows as a guard that has failed. `rules=` or `emits=` says what they serve.
     """
-    return guard(*targets, local_names=local_names)(only_declares)
+    return guard(*targets, local_names=local_names, **options)(only_declares)
 
 
 def only_declares(call: Call) -> None:

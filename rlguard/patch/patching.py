@@ -41,7 +41,8 @@ def patch(owner: type | ModuleType, binding: Binding) -> bool:
     if lacking := [each for each in hook.reads if each not in inspect.signature(function).parameters]:
         raise TargetMissing(f"{label} has no parameter {', '.join(lacking)}")
     code = getattr(wrappers.of(function)[-1], "__code__", None)
-    if lacking := [each for each in hook.local_names if not code or each not in code.co_varnames + code.co_cellvars]:
+    names = {name for each in wrappers.code_in(code) for name in each.co_varnames + each.co_cellvars} if code else ()
+    if lacking := [each for each in hook.local_names if each not in names]:
         raise TargetMissing(f"{label} has no local variable {', '.join(lacking)}")
 
     if hook.body is only_declares:

@@ -109,6 +109,8 @@ def _lacks(binding: Binding, what: str, reason: str) -> None:
 def _is_namesake(package: str) -> bool:
     """Somebody's own file or folder of that name has none of the framework's targets."""
     module = sys.modules.get(package)
+    if hasattr(module, "__path__") and releases.version(package) is not None:
+        return False
     targets = [binding.target for binding in bindings_of(package) if not binding.target.framework]
     return module is not None and not any(
         target.attribute in vars(module) and hasattr(module, "__path__")

@@ -1,6 +1,6 @@
 """The wrappers around a function: rlguard's, and other people's."""
 
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 HOOK = "_rlguard_hook"
@@ -29,3 +29,8 @@ def hook_of(layer: Any) -> str:
 
 def is_ours(layer: Any) -> bool:
     return bool(hook_of(layer))
+
+
+def code_in(code: CodeType) -> list[CodeType]:
+    """Return this code, and that of the functions which it defines."""
+    return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in code_in(each))]

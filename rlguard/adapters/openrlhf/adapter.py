@@ -7,8 +7,17 @@ from rlguard.adapters.openrlhf._flags import value
 from rlguard.adapters.openrlhf._scored_batch import ScoredBatch, rewards_of
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, frame_of, guard, instance
+from rlguard.patch.targets import Target
 from rlguard.rules.repairs import Remedy
+
+_TRAINERS = "openrlhf.trainer.ppo_trainer"
+STEP = frame_of(
+    Target(f"{_TRAINERS}:BasePPOTrainer.train_step", "0.9.10"), local_names=["global_step"], emits=[Rollouts]
+)
+OLDER_STEP = frame_of(
+    Target(f"{_TRAINERS}:PPOTrainer.fit", "0.8.11", "0.8.11"), local_names=["steps"], emits=[Rollouts]
+)
 
 
 @guard(

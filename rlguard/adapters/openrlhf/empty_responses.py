@@ -4,6 +4,7 @@ from rlguard.adapters.openrlhf import _loop
 from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
+from rlguard.patch.targets import Target
 from rlguard.rules.rewards import empty_response
 
 RULES = [empty_response.RULE]
@@ -29,8 +30,9 @@ def before_experience(call: Call) -> HookBody:
 
 
 @guard(
-    "openrlhf.trainer.ray.ppo_actor:ActorPPOTrainer.ppo_train",
+    Target("openrlhf.trainer.ray.ppo_actor:ActorPPOTrainer.ppo_train", "0.11.2"),
     rules=RULES,
+    local_names=["n_tokens"],
     run_of=instance,
 )
 def empty_micro_batch(call: Call) -> HookBody:

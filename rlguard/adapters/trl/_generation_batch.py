@@ -172,11 +172,8 @@ class GenerationBatch:
         return [None] * self._local.start + list(local) + [None] * (len(self.by_function) - self._local.stop)
 
     def _lengths(self) -> list[int | None]:
-        gathered = self.gathered_lengths
-        if gathered is None:
-            gathered = self.variable("agg_completion_lengths")
-        if gathered is not None:
-            return list(gathered.tolist())
+        if self.gathered_lengths is not None:
+            return list(self.gathered_lengths.tolist())
         local = self._among_all_rows([len(ids) for ids in self.variable("completion_ids_list") or ()])
         return local or [None] * len(self.by_function)
 

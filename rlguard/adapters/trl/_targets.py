@@ -3,13 +3,13 @@
 from rlguard.patch.targets import Target
 
 
-def stable(name: str, method: str, since: str = "0.19") -> Target:
-    return Target(f"trl.trainer.{name.lower()}_trainer:{name}Trainer.{method}", since)
+def stable(name: str, method: str, since: str = "0.19", through: str | None = None) -> Target:
+    return Target(f"trl.trainer.{name.lower()}_trainer:{name}Trainer.{method}", since, through)
 
 
-def group_trainers(method: str) -> tuple[Target, Target]:
+def group_trainers(method: str, since: str | None = None, through: str | None = None) -> tuple[Target, Target]:
     """Before 0.22, RLOOTrainer was another algorithm's code under the same name."""
-    return stable("GRPO", method), stable("RLOO", method, since="0.22")
+    return stable("GRPO", method, since or "0.19", through), stable("RLOO", method, since or "0.22", through)
 
 
 def moved(module: str, name: str, method: str) -> tuple[Target, Target]:

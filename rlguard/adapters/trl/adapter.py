@@ -12,11 +12,18 @@ from rlguard.adapters.trl._generation_batch import GENERATE, GenerationBatch
 from rlguard.adapters.trl._targets import group_trainers
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, HookBody, frame_of, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.repairs import Edits, Remedy
 
 _LOSS = (*_origin.LOSS, "compute_liger_loss")
+TEXTS = frame_of(*group_trainers(GENERATE), local_names=["prompt_ids", "prompt_mask", "completions"], emits=[Rollouts])
+LENGTHS = frame_of(
+    *group_trainers(GENERATE, through="0.23.0"),
+    *group_trainers("_generate", since="0.26"),
+    local_names=["completion_lengths"],
+    emits=[Rollouts],
+)
 
 
 @guard(

@@ -81,11 +81,11 @@ def _reason(call: Call, args: Any) -> Reason:
 def _announce(call: Call, source: Any, label: str, filtered: _filters.Filtered, reason: Reason) -> None:
     if not _tables.is_table(source):
         return
-    fields: dict[str, Any] = {"label": label, "length": len(filtered.before)}
+    fields: dict[str, Any] = {"label": label, "length": len(filtered.before) or len(source)}
     fields["is_needed"] = label == TRAIN or call.error is not None
     if call.error is None:
         fields["users_code"] = lambda: _origin.users_code(call.instance, "_prepare_dataset") or _splits.own_loader(call)
-    if len(filtered.before) != len(source):
+    if fields["length"] != len(source):
         fields.update(numbering=_splits.UNPAIRED, evidence=lambda: _sources.table(filtered.before))
     dropped: Any = {} if filtered.after is None else lambda: {reason: filtered.dropped}
     call.emit(Dataset(**fields, dropped=dropped, why_empty=_splits.GIVEN_EMPTY))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlguard.adapters.trl._targets import stable
+from rlguard.adapters.trl._targets import group_trainers
 from rlguard.patch.call import Call
 from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
 from rlguard.rules.rewards import empty_response
@@ -13,7 +13,7 @@ def _prompt(call: Call, row: int) -> dict[str, Any]:
 
 
 @guard(
-    *(stable(name, "_generate", since="0.26") for name in ("GRPO", "RLOO")),
+    *group_trainers("_generate", since="0.26"),
     rules=[empty_response.RULE],
     local_names=["completion_ids"],
     fast_path=lambda *_: True,

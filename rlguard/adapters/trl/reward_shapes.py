@@ -9,12 +9,17 @@ from rlguard.adapters.trl import _scores
 from rlguard.adapters.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, group_trainers
 from rlguard.patch import wrappers
 from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
+from rlguard.patch.guard import ATTEMPT, HookBody, frame_of, guard, instance
 from rlguard.patch.targets import Target
 from rlguard.rules.base import Fault, quoted
 from rlguard.rules.rewards import malformed_reward
 
 _OUTPUT = "output_reward_func"
+ASYNC_FUNCTIONS = frame_of(
+    *group_trainers("_calculate_rewards", since="1.20"),
+    local_names=["output", "index", "idx"],
+    rules=[malformed_reward.RULE],
+)
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,14 +7,22 @@ from typing import Any
 
 from rlguard.adapters.transformers import _embeddings, _origin, _vocabulary
 from rlguard.adapters.transformers._embeddings import LateIds
+from rlguard.adapters.trl._generation_batch import GENERATE
 from rlguard.adapters.trl._names import RESIZE
-from rlguard.adapters.trl._targets import constructors, in_transformers
+from rlguard.adapters.trl._targets import constructors, group_trainers, in_transformers
 from rlguard.events import Dataset
 from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, HookBody, guard, instance
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, HookBody, frame_of, guard, instance
 from rlguard.rules.tokens import unknown_token
 
 _REPORTS: dict[str, Any] = {"rules": [unknown_token.RULE], "emits": [Dataset], "run_of": instance}
+PROMPTS = frame_of(*group_trainers(GENERATE), local_names=["prompts"], rules=[unknown_token.RULE])
+PROMPT_IDS = frame_of(
+    *group_trainers("_generate_single_turn", since="1.20"), local_names=["prompt_ids"], rules=[unknown_token.RULE]
+)
+PROMPT_TEXTS = frame_of(
+    *group_trainers(GENERATE, through="0.23.0"), local_names=["prompts_text"], rules=[unknown_token.RULE]
+)
 
 
 @guard(in_transformers("trainer:Trainer.train"), in_transformers("trainer:Trainer.evaluate"), **_REPORTS)

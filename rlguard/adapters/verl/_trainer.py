@@ -34,9 +34,7 @@ def optimizer(config: Any) -> dict[str, Any]:
 
 def config_above(call: Call) -> Any:
     """The run's whole config, which datasets are not given."""
-    held = (
-        each for frame in call.callers() for each in (frame.f_locals.get("config"), _attributes(frame).get("config"))
-    )
+    held = (each for frame in call.callers() for each in (*frame.f_locals.values(), _attributes(frame).get("config")))
     return next((each for each in held if _is_whole_config(each)), None)
 
 
