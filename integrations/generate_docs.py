@@ -1,12 +1,12 @@
-"""Rewrites the parts of the docs that come from the rules, the guards and the sweep's results."""
+"""Rewrites the parts of the docs that come from the rules' pages and the sweep's results."""
 
+import functools
 import json
 import re
 from pathlib import Path
 
 from integrations.releases import RELEASES, WITH_LONG_TAIL, newest
 from rlguard.cli.explain import sections
-from rlguard.patch import registry
 from rlguard.rules.catalogue import RULES
 
 ROOT = Path(__file__).parent.parent
@@ -28,10 +28,12 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def targets_of(rule, package):
-    return list(
-        dict.fromkeys(each.target.attribute for each in registry.bindings_of(package) if rule.name in each.rules)
-    )
+@functools.cache
+def proved_on(framework):
+    """Return the rules whose fault some test has produced and seen named, on a release of that framework."""
+    proved = {rule for each in RELEASES if each.framework == framework for rule in results_of(each)["rules_proved"]}
+    # TRL's environments have no DeepSpeed, so its test of that rule runs in OpenRLHF's.
+    return proved | ({"lost-gradient"} if framework == "trl" else set())
 
 
 def by_question(level, describe):
@@ -44,7 +46,7 @@ def by_question(level, describe):
 def rule_table(rules):
     rows = [
         [f"[`{rule.name}`](docs/rules.md#{rule.name})", rule.summary, rule.default]
-        + ["✓" if targets_of(rule, package) else "" for package in FRAMEWORKS]
+        + ["✓" if rule.name in proved_on(package) else "" for package in FRAMEWORKS]
         for rule in rules
     ]
     return table(["Rule", "Fault", "Default", *FRAMEWORKS.values()], rows)
@@ -53,12 +55,10 @@ def rule_table(rules):
 def rule_pages(rules):
     pages = []
     for rule in rules:
-        lines = [f"### {rule.name}", f"{rule.summary}. Default action: `{rule.default}`."]
-        lines.append("\n".join(f"- **{heading}:** {text}" for heading, text in sections(rule).items()))
-        places = [[FRAMEWORKS[name], targets] for name in FRAMEWORKS if (targets := targets_of(rule, name))]
-        lines.append(
-            table(["Framework", "Checked in"], [[name, ", ".join(f"`{t}`" for t in each)] for name, each in places])
-        )
+        places = ", ".join(label for name, label in FRAMEWORKS.items() if rule.name in proved_on(name))
+        lines = [f"### {rule.name}", f"{rule.summary}. Default action: `{rule.default}`. Proved on {places}."]
+        for heading, text in sections(rule).items():
+            lines.append(f"**{heading}.**" + ("\n\n" if text.startswith("- ") else "\n") + text)
         pages.append("\n\n".join(lines))
     return "\n\n".join(pages)
 
@@ -67,15 +67,7 @@ def compatibility():
     rows = []
     for release in RELEASES:
         results = results_of(release)
-        package = release.distribution.replace("-", "_")
         states = results["guards"]
-        possible = {rule for each in registry.bindings_of(package) for rule in each.rules}
-        attached = {
-            rule
-            for each in registry.bindings_of(package)
-            if states.get(each.target.path) == "active"
-            for rule in each.rules
-        }
         tests = results["tests"]
         rows.append(
             [
@@ -85,13 +77,12 @@ def compatibility():
                 + f", {list(states.values()).count('failed')} failed" * ("failed" in states.values()),
                 str(len(results["called"])),
                 f"{tests['passed']} pass" + f", {tests['failed']} FAIL" * bool(tests["failed"]),
-                ", ".join(f"`{name}`" for name in sorted(possible - attached)),
-                ", ".join(f"`{name}`" for name in sorted(attached - set(results["rules_proved"]))),
+                ", ".join(f"`{name}`" for name in sorted(proved_on(release.framework) - set(results["rules_proved"]))),
                 "; ".join(results["fixed_upstream"]),
             ]
         )
-    header = ["Release", "Python", "Targets attached", "Targets called", "Tests", "Rules with no target"]
-    return table([*header, "Attached, fault not shown", "Fixed upstream"], rows) + "\n\n" + default_paths()
+    header = ["Release", "Python", "Targets attached", "Targets called", "Tests"]
+    return table([*header, "Fault not shown", "Fixed upstream"], rows) + "\n\n" + default_paths()
 
 
 def default_paths():

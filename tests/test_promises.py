@@ -186,7 +186,7 @@ NEW_RULE = """
 from rlguard.events import Rollouts
 from rlguard.rules.base import Fault, Rule
 
-RULE = Rule("long-answer", "warn", "generation", "Summary", "Problem", "Harm", "Response", "Advice")
+RULE = Rule("long-answer", "warn", "generation", "Summary")
 
 @RULE.on(Rollouts)
 def check(rollouts):

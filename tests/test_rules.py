@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from integrations import generate_docs
 from rlguard import supported
 from rlguard.adapters.datasets import _cells
+from rlguard.cli import explain
 from rlguard.events import Dataset
 from rlguard.patch import registry
 from rlguard.rules.catalogue import RULES
@@ -87,3 +88,10 @@ def test_chat_problems(value, problem):
 
 def test_the_generated_docs_are_current():
     assert [path.name for path, text in generate_docs.generated() if path.read_text(encoding="utf-8") != text] == []
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_rule_has_its_page(name):
+    page = explain.sections(RULES[name])
+    assert list(page)[:4] == ["What goes wrong", "Why it matters", "What rlguard does", "What to change"]
+    assert set(list(page)[4:]) <= {"Limits", "Upstream reports"} and all(page.values())

@@ -150,7 +150,7 @@ def _lines(outcome: dict[str, Any]) -> Iterator[str]:
         for piece in example["pieces"]:
             text = piece["text"]
             short = text if len(text) < 3 * _SHOWN else f"{text[:_SHOWN]} [...] {text[-_SHOWN:]}"
-            label = "LOSS" if piece["loss"] else "no loss" * example["on_tokens"]
+            label = "LOSS" if piece["loss"] else ("no loss" if example["on_tokens"] else "")
             yield f"  {label:<7} {piece['tokens']:>5} | {short}"
 
 
@@ -161,4 +161,4 @@ def _rows(outcome: dict[str, Any]) -> str:
         return "a stream, so not counted"
     lost, at_least = sum(outcome["lost"].values()), "" if outcome["counts_complete"] else "at least "
     rules = ", ".join(f"{count} {rule}" for rule, count in outcome["lost"].items())
-    return f"{outcome['rows']} in, {lost} lost{f' ({rules})' * bool(lost)}, {at_least}{outcome['cut']} cut"
+    return f"{outcome['rows']} in, {lost} lost{f' ({rules})' if lost else ''}, {at_least}{outcome['cut']} cut"

@@ -74,7 +74,8 @@ def _lines(job: Job, outcome: dict[str, Any]) -> Iterator[str]:
         yield from ("", f"{warning['rule']}: {warning['cause']}", f"  fix: {warning['fix']}")
     yield ""
     for name, count in ((job.keep, results[0]["usable"]), (job.rejects, rows - results[0]["usable"])):
-        yield from [f"Wrote {counted(count, 'row')} to {name}."] * (name is not None)
+        if name is not None:
+            yield f"Wrote {counted(count, 'row')} to {name}."
     if not outcome["length_applies"]:
         yield f"{outcome['framework']} has no limit on prompts, so the length changes nothing."
     elif best := outcome["recommended_max_length"]:

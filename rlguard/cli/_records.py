@@ -80,7 +80,7 @@ def _read(path: str, job: Job) -> None:
             if len(processes) > MOST:  # the one that has been silent for longest has ended
                 processes.pop(next(iter(processes))).finish()
     if torn:
-        job.skip(f"{name}: torn line {first_torn}" + f" and {torn - 1} more" * (torn > 1))
+        job.skip(f"{name}: torn line {first_torn}" + (f" and {torn - 1} more" if torn > 1 else ""))
         if any(not process.is_old for process in processes.values()):
             job.note_gap(name)
     for process in processes.values():
@@ -179,4 +179,4 @@ def _by_scope(facts: Iterable[tuple[str, str]]) -> list[str]:
     for scope, text in facts:
         if text:
             texts.setdefault(scope, []).append(text)
-    return ["; ".join(each) + f" ({scope})" * bool(scope) for scope, each in texts.items()]
+    return ["; ".join(each) + (f" ({scope})" if scope else "") for scope, each in texts.items()]

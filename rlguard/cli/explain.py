@@ -5,7 +5,9 @@ import contextlib
 import os
 import sys
 import textwrap
+from pathlib import Path
 
+from rlguard import rules
 from rlguard.core import own_rules, plugins, settings
 from rlguard.core.errors import InputError
 from rlguard.output.log import printable
@@ -27,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     try:
         name = settings.choose("rule", options.rule, [*RULES, *own])
     except ValueError as error:
-        hint = " A rule of your own needs its plug-in, as in RLGUARD_PLUGINS=rules.py." * ("/" in options.rule)
+        hint = " A rule of your own needs its plug-in, as in RLGUARD_PLUGINS=rules.py." if "/" in options.rule else ""
         raise InputError(f"{error}{hint}") from None
     if name in own:
         for each in own[name]:
@@ -41,7 +43,11 @@ def execute(options: argparse.Namespace) -> int:
     rule = RULES[name]
     print(f"{rule.name}: {rule.summary}\nDefault action: {rule.default}")
     for heading, text in sections(rule).items():
-        print(f"\n{heading}\n{textwrap.indent(textwrap.fill(text, 98, break_on_hyphens=False), '  ')}")
+        print(f"\n{heading}")
+        for item in text.replace("\n- ", "\n\n- ").split("\n\n"):
+            indent = "    " if item.startswith("- ") else "  "
+            words = " ".join(item.split())
+            print(textwrap.fill(words, 100, initial_indent="  ", subsequent_indent=indent, break_on_hyphens=False))
     return 0
 
 
@@ -62,11 +68,7 @@ def _own_rules() -> dict[str, list[own_rules.OwnRule]]:
 
 
 def sections(rule: Rule) -> dict[str, str]:
-    """Also the text of docs/rules.md."""
-    return {
-        "What goes wrong": rule.problem,
-        "Why it matters": rule.harm,
-        "What rlguard does": rule.response,
-        "What to change": rule.advice,
-        "Upstream report": " and ".join(rule.reports) or "None known.",
-    }
+    """Return the rule's page by its headings. docs/rules.md is made from the same text."""
+    (page,) = Path(rules.__file__).parent.glob(f"*/{rule.name.replace('-', '_')}.md")
+    parts = (part.partition("\n") for part in f"\n{page.read_text(encoding='utf-8')}".split("\n## ")[1:])
+    return {heading: text.strip() for heading, _, text in parts}

@@ -63,7 +63,7 @@ def as_json(job: Job) -> dict[str, Any]:
         "failed_guards": dict(sorted(job.failures.items())),
         "unwatched_trainers": job.coverage.by_trainer(),
         "gaps": sorted(job.gaps),
-        "skipped": job.skipped + [f"lines in {job.more_skipped} more files"] * bool(job.more_skipped),
+        "skipped": job.skipped + ([f"lines in {job.more_skipped} more files"] if job.more_skipped else []),
         "folded": job.folded,
     }
 
@@ -93,16 +93,16 @@ def lines(job: Job, messages: bool) -> Iterator[str]:
         totals = _totals(findings)
         facts = [counted(totals["rows"], "row")] if totals["rows"] else []
         facts.append(f"seen {counted(totals['count'], 'time')}")
-        facts += [f"{'rank' if len(totals['ranks']) == 1 else 'ranks'} {_spans(totals['ranks'])}"] * bool(
-            totals["ranks"]
-        )
+        if ranks := totals["ranks"]:
+            facts.append(f"{'rank' if len(ranks) == 1 else 'ranks'} {_spans(ranks)}")
         actions = "routine" if totals["routine"] else "/".join(sorted({each.action for each in findings}))
-        yield from [""] * messages
+        if messages:
+            yield ""
         yield f"{'' if messages else '  '}{rule} ({actions}): {', '.join(facts)}"
         # Nothing else has shown these.
         yield from (f"    {_headline(each)}" for each in findings if each.routine and not messages)
         for each in _evidence(job, rule):
-            size = counted(each["rows"], "row") + "; it is full" * each["full"]
+            size = counted(each["rows"], "row") + ("; it is full" if each["full"] else "")
             yield f"{'  ' if messages else '    '}evidence: {each['file']} ({size})"
         for finding in findings if messages else ():
             first = finding.first

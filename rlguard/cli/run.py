@@ -48,9 +48,9 @@ def execute(options: argparse.Namespace) -> int:
             own = (path for path in _records.files_in(folder) if path not in earlier)
             job = _records.merge(itertools.chain(own, markers))
         except InputError as error:  # the command's exit code matters more than the summary
-            remark(f"rlguard: no summary{', so --fail-on cannot be decided' * bool(options.fail_on)}: {error}")
+            remark(f"rlguard: no summary{', so --fail-on cannot be decided' if options.fail_on else ''}: {error}")
             return code or 2 * bool(options.fail_on)
-    remark(*report.lines(job, messages=False), *[f"  details: rlguard report {shlex.quote(folder)}"] * kept)
+    remark(*report.lines(job, messages=False), *([f"  details: rlguard report {shlex.quote(folder)}"] if kept else []))
     return code or _fail_on.exit_code(job, options.fail_on)
 
 

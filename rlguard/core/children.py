@@ -40,7 +40,7 @@ def restore() -> None:
 
 
 def pth_file_is_installed() -> bool:
-    folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+    folders = site.getsitepackages() + ([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])
     return any(os.path.exists(os.path.join(folder, "rlguard-init.pth")) for folder in folders)
 
 

@@ -56,7 +56,7 @@ class OwnRule:
         self.plugin = loading.get()
         self.text = inspect.getdoc(function) or ""
         summary = " ".join(self.text.partition("\n\n")[0].split()) or f"A rule of your own, on {event.__name__}"
-        self.rule = Rule(name, default, _PARTS[event], summary, problem=self.text, harm="", response="", advice="")
+        self.rule = Rule(name, default, _PARTS[event], summary)
         self.check = Check(self.rule, event, self._find, needs=_WHOLE_SETUP if event is Setup else frozenset())
         self.calls = record.Tally(self._record, growth=2)
 

@@ -57,7 +57,7 @@ class Settings:
             RULES: ",".join(f"{name}={action}" for name, action in sorted(self.rules.items())),
             LOG_DIR: self.log_dir,
             MAX_LOSS: self.max_loss,
-            EVIDENCE: "1" * self.evidence,
+            EVIDENCE: "1" if self.evidence else "",
             PLUGINS: ",".join(each.replace(",", _COMMA) for each in self.plugins),
             REHEARSAL: REHEARSAL_FOLDER,
         }

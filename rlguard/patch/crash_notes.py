@@ -45,7 +45,7 @@ def _shape(value: Any, depth: int = 0) -> str:
     if isinstance(value, (list, tuple, dict)) and value and depth < 2:
         # A dict's keys may be the user's text, so only its values are described.
         items = list(value.values()) if isinstance(value, dict) else value
-        shown = [_shape(item, depth + 1) for item in items[:_SHOWN]] + ["..."] * (len(items) > _SHOWN)
+        shown = [_shape(item, depth + 1) for item in items[:_SHOWN]] + (["..."] if len(items) > _SHOWN else [])
         return f"{kind}[{len(items)}: {', '.join(shown)}]"
     with signals.suppress(Exception):
         return f"{kind}[{len(value)}]"

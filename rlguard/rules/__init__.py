@@ -1,1 +1,1 @@
-"""One module per rule: its explanation, its wording and its check on plain data. Knows no framework."""
+"""Each rule has a module with its checks and its wording, and a page that explains it. None knows a framework."""

@@ -18,12 +18,7 @@ class Rule:
     part: Part
     """The part of a run that it watches."""
     summary: str
-    problem: str
-    harm: str
-    response: str
-    advice: str
-    reports: tuple[str, ...] = ()
-    """Addresses of the upstream reports."""
+    """The page beside the rule's module has the rest: what goes wrong, what rlguard does, and the rule's limits."""
     lossless: bool = False
     """The repair keeps every value and every row, so strict mode applies it too."""
     is_one_finding: bool = False
@@ -164,7 +159,7 @@ def listing(items: Sequence[object], shown: int = 3) -> str:
 
 
 def numbered(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {listing(numbers)}" if numbers else ""
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {listing(numbers)}" if numbers else ""
 
 
 def quoted(names: Iterable[object], shown: int = 8) -> str:

@@ -113,7 +113,7 @@ def _divisions(layout: Layout) -> list[Division]:
             )
         if model in layout.trained:
             # A batch that is too small for one round is `zero-steps`, when the ranks start.
-            refused = "DeepSpeed fails an assertion" * (layout.batch >= layout.micro_batch * ranks)
+            refused = "DeepSpeed fails an assertion" if layout.batch >= layout.micro_batch * ranks else ""
             divisions.append(Division((batch,), (_ranks(model), micro), refused, True, (batch, micro)))
             said = jam or (model == "critic" and ranks == layout.ranks["actor"])
             divisions.append(

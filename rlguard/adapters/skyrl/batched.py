@@ -20,7 +20,7 @@ def one_turn(call: Call) -> HookBody:
             "their episodes never end, and keep the first turn's reward",
             # With max_turns=1, one turn is what was asked for.
             fatal=unfinished == len(done) and call.instance.max_turns > 1,
-            fix="set generator.batched=false" + ", or return done=True" * (call.instance.max_turns == 1),
+            fix="set generator.batched=false" + (", or return done=True" if call.instance.max_turns == 1 else ""),
         )
 
 

@@ -76,7 +76,7 @@ def _prompts(call: Call, tokenizer: Any) -> Iterator[list[Any]]:
         local = frame.f_locals if frame.f_code.co_name.startswith("_generate") else {}
         for name in ("prompt_ids", "prompts_text", "prompts"):
             rows = [_ids_of(each, tokenizer) for each in local[name]] if isinstance(local.get(name), list) else []
-            padding = [[tokenizer.pad_token_id]] * (len(set(map(len, rows))) > 1)
+            padding = [[tokenizer.pad_token_id]] if len(set(map(len, rows))) > 1 else []
             yield [torch.tensor(row) for row in (*rows, *padding)]
 
 

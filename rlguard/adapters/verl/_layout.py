@@ -29,8 +29,9 @@ class Layout:
         # The older workers divide unevenly and pad every row. The engine workers insist on equal parts.
         has_older = importlib.util.find_spec("verl.workers.fsdp_workers") is not None
         self._engines = not has_older or self._get("trainer.use_legacy_worker_impl") == "disable"
-        self._scorers = [_REF] * reference + [_ROLLOUT] * (not self._get("algorithm.rollout_correction.bypass_mode"))
-        self._trained = [_ACTOR] + ["critic"] * critic
+        scorers = {_REF: reference, _ROLLOUT: not self._get("algorithm.rollout_correction.bypass_mode")}
+        self._scorers = [name for name, is_used in scorers.items() if is_used]
+        self._trained = [_ACTOR, "critic"] if critic else [_ACTOR]
         gpus = self._get("trainer.n_gpus_per_node") * self._get("trainer.nnodes")
         names = [BATCH, SAMPLES, MINI, MICRO, _WORKERS, "data.gen_batch_size", "critic.ppo_mini_batch_size"]
         names += [f"{scorer}.log_prob_micro_batch_size_per_gpu" for scorer in self._scorers]
@@ -64,8 +65,9 @@ class Layout:
                 fault = batch_stride.token_budget(
                     name, budget, longest, named, ways=self._sequence_ways(model), certain=certain
                 )
-                said.update([budget] * bool(fault))
-                yield fault
+                if fault:
+                    said.add(budget)
+                    yield fault
 
     def _among_workers(self) -> Iterator[Division]:
         from verl.protocol import DataProtoConfig
@@ -91,7 +93,7 @@ class Layout:
         sizes = self.sizes
         if {MINI, SAMPLES, MICRO, ranks(_ACTOR)} <= sizes.keys() and (self._engines or self._is_fsdp(_ACTOR)):
             uneven = sizes[MINI] * sizes[SAMPLES] // sizes[ranks(_ACTOR)] % sizes[MICRO]
-            harm = _ASSERTS.format("in the first update" if self._engines else "as the workers start") * bool(uneven)
+            harm = _ASSERTS.format("in the first update" if self._engines else "as the workers start") if uneven else ""
             yield Division((MINI, SAMPLES), (ranks(_ACTOR), MICRO), harm, self._is_fsdp(_ACTOR), (MICRO, MINI))
 
     def _for_log_probs(self) -> Iterator[Division]:

@@ -79,7 +79,7 @@ def optimizer_step(call: Call) -> HookBody:
     known = home.startswith("verl.") and ("fsdp" in home or ".dp_" in home) and _callers.has_last_word(call)
     is_number = isinstance(call.result, float) or getattr(call.result, "ndim", None) == 0
     progress.after_update(
-        [call.result] * is_number,
+        [call.result] if is_number else [],
         skips=known or None,
         scaled=getattr(call.instance, "scaler", None) is not None,
         users_code="" if home.startswith("verl.") else call.target.function_name,

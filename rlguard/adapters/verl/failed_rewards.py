@@ -45,7 +45,7 @@ def attempt(call: Call) -> HookBody:
         notes["cause"] = _failures.describe(call.error, {"_compute_reward": REWARD_FUNCTION})
     else:
         unreadable = isinstance(call.result, dict) and "score" not in call.result
-        notes["cause"] = f"{REWARD_FUNCTION} returned a dict without 'score'" * unreadable
+        notes["cause"] = f"{REWARD_FUNCTION} returned a dict without 'score'" if unreadable else ""
 
 
 @guard(f"{_PRIME}:PrimeRewardManager.verify", rules=RULES, reads=["data"], run_of=instance)

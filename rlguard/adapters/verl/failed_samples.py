@@ -121,7 +121,7 @@ class _Failures:
         notes, self.notes, self.in_a_row = self.notes, [], 0
         causes = [note["cause"] for note in notes]
         rows = numbered("dataset row", sorted({note["row"] for note in notes} - {None}))
-        step = f"{'validation at ' * (self._partition == 'val')}step {_argument(call, 'global_steps')}"
+        step = f"{'validation at ' if self._partition == 'val' else ''}step {_argument(call, 'global_steps')}"
         only_empty = set(causes) == {_EMPTY}
         fix = f"check {ROLLOUT} for aborted requests" if only_empty else failed_rollout.MEND
         if all(cause.startswith(_NO_COLUMN) for cause in causes):

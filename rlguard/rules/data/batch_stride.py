@@ -4,20 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rlguard.events import Division, Setup
 from rlguard.rules.base import Fault, Rule, counted, listing
 
-RULE = Rule(
-    "batch-stride",
-    "raise",
-    "steps",
-    summary="The batch size does not fit the data-parallel layout",
-    problem="A framework accepts batch sizes that it cannot divide among its workers or into micro-batches. verl then "
-    "fails a bare assertion. OpenRLHF drops the rest, or gives its ranks unequal shares. SkyRL keeps a multiple of "
-    "lcm(dp) / gcd(lcm(dp), n) prompts, where dp are its models' data-parallel sizes and n the samples per prompt.",
-    harm="The run dies after start-up, hangs at the end of an episode, or skips rows in every step.",
-    response="Stops before any rollout if the crash or the hang is certain, or if no row would be left. Otherwise "
-    "warns. It gives the nearest sizes that work. SkyRL's fully async trainer never cuts a batch, and is left alone.",
-    advice="Use one of the sizes that the message gives, or change the GPU counts or the samples per prompt.",
-    reports=("https://github.com/NovaSky-AI/SkyRL/issues/1609", "https://github.com/verl-project/verl/issues/2505"),
-)
+RULE = Rule("batch-stride", "raise", "steps", "The batch size does not fit the data-parallel layout")
 
 _FURTHEST = 4096
 """How far from a size a better one is looked for."""

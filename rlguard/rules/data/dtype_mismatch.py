@@ -4,19 +4,7 @@ from typing import Any
 from rlguard.rules.base import Fault, Rule, counted
 from rlguard.rules.repairs import Edits, Repair
 
-RULE = Rule(
-    "dtype-mismatch",
-    "fix",
-    "batches",
-    summary="Padding would change the rows' type",
-    problem="An empty row is float32 by default, and padding gives its type to the whole batch. "
-    "Or an integer row comes first, and the floats after it are cut to integers.",
-    harm="Token ids turn into floats and crash the embedding layer, or log-probabilities such as -0.7 become 0.",
-    response="Gives empty rows the type of the rows that have values. Stops if values would change. "
-    "Float rows that differ only in precision are left alone.",
-    advice="Remove empty prompts and texts from the data, and build every row with the same dtype.",
-    lossless=True,
-)
+RULE = Rule("dtype-mismatch", "fix", "batches", "Padding would change the rows' type", lossless=True)
 
 
 def check_empty_rows(rows: Sequence[Any], outcome: Any, replace: Callable[[list[Any]], Edits]) -> Fault | None:

@@ -1,17 +1,6 @@
 from rlguard.rules.base import Fault, Rule
 
-RULE = Rule(
-    "empty-batch",
-    "raise",
-    "batches",
-    summary="A batch has no rows",
-    problem="A function that pads, collates, joins or measures a batch is handed no rows.",
-    harm="The run dies in numpy with 'zero-size array', or carries an empty batch to a later crash. "
-    "Neither error says where the rows went.",
-    response="Stops, and names the caller. It never makes up an empty tensor, because there is nothing to train on.",
-    advice="Look at the step before the caller: a filter, a sampler or a generation call that returned nothing.",
-    reports=("https://github.com/huggingface/trl/issues/4035",),
-)
+RULE = Rule("empty-batch", "raise", "batches", "A batch has no rows")
 
 
 def found(caller: str) -> Fault:

@@ -5,19 +5,7 @@ from rlguard.rules.base import Fault, Rule, Share
 from rlguard.rules.data import in_dataset
 from rlguard.rules.repairs import Remedy, Request
 
-RULE = Rule(
-    "empty-dataset",
-    "raise",
-    "datasets",
-    summary="A dataset has no rows left",
-    problem="A training or eval set is empty, from the start or after filtering.",
-    harm="The run crashes with an unrelated error, sometimes many steps in, or finishes having trained nothing.",
-    response="Stops, and says where the rows went. It only warns where an empty set may be harmless, as an eval set "
-    "often is. An OpenRLHF dataset built from no rows comes out empty, with a warning, instead of crashing.",
-    advice="Check the data path and the column names, or raise the length limit.",
-    reports=("https://github.com/OpenRLHF/OpenRLHF/issues/860",),
-    lossless=True,
-)
+RULE = Rule("empty-dataset", "raise", "datasets", "A dataset has no rows left", lossless=True)
 
 
 @RULE.on(Dataset, needs=["dropped"])

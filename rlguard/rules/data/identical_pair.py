@@ -5,23 +5,7 @@ from rlguard.rules.base import Chain, Fault, Rule, Symptom, counted
 from rlguard.rules.data import in_dataset
 from rlguard.rules.repairs import Plan, Remedy, Repair, Request
 
-RULE = Rule(
-    "identical-pair",
-    "fix",
-    "datasets",
-    summary="Chosen and rejected are the same tokens",
-    problem="Both sides of a preference pair are cut to the length limit. If they differ only in the part that is "
-    "cut, or not at all, the model sees the same sequence twice.",
-    harm="Such a pair has a loss of ln 2 and no gradient. It costs compute and dilutes the other pairs in its batch.",
-    response="Drops exactly those pairs, the same on every rank. It only warns for streams and eval sets, where the "
-    "pair may still teach (with an SFT or NLL loss term, in CPO and ORPO, and with a loss, collator or transform of "
-    "your own), and where max_steps or a scheduler was fixed beforehand, so that the other pairs would be repeated or "
-    "the schedule cut short. A resumed run gets the rows that its checkpoint was made with. For that, a run that "
-    "drops pairs leaves a file `_rlguard_dropped_pairs_*.json` beside its checkpoints; move it with them. Where "
-    "neither that nor the checkpoint shows the rows, none is dropped, and a message says so.",
-    advice="Raise the length limit; `rlguard check` finds the one that keeps your data. Remove true duplicates.",
-    reports=("https://github.com/OpenRLHF/OpenRLHF/issues/1311",),
-)
+RULE = Rule("identical-pair", "fix", "datasets", "Chosen and rejected are the same tokens")
 
 
 DUPLICATE = Reason("chosen and rejected have the same tokens", "remove these duplicates")

@@ -4,16 +4,7 @@ from typing import Any
 
 from rlguard.rules.base import Fault, Rule, counted, listing, quoted
 
-RULE = Rule(
-    "malformed-batch",
-    "raise",
-    "batches",
-    summary="A batch's rows do not fit together",
-    problem="The rows of one batch differ in rank, shape, type or keys, or the pad value is missing.",
-    harm="The run crashes with no hint of which row is at fault, or goes on with values attached to the wrong rows.",
-    response="Stops, and gives the key, the rows and their shapes.",
-    advice="Make the dataset or collator return the same keys and the same kind of value for every row.",
-)
+RULE = Rule("malformed-batch", "raise", "batches", "A batch's rows do not fit together")
 
 IsTensor = Callable[[Any], bool]
 

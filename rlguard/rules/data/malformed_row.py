@@ -4,20 +4,7 @@ from rlguard.events import Dataset, Reason
 from rlguard.rules.base import Fault, Rule, quoted
 from rlguard.rules.data import in_dataset
 
-RULE = Rule(
-    "malformed-row",
-    "raise",
-    "datasets",
-    summary="A row is null or of the wrong type",
-    problem="A column that the trainer reads is missing or null, or holds messages where text is expected, "
-    "or the reverse. Or its messages are in ShareGPT's form, with 'from', 'value' and 'gpt'. "
-    "Or an environment makes a row's prompt too long to answer.",
-    harm="The run crashes when it reaches the row, perhaps hours in, or trains on text such as 'User: None'.",
-    response="Stops, and names the column and the rows. It only warns where the run may go on: TRL's chat template "
-    "renders the row somehow, the run may end before it, or step-wise SkyRL does without the long prompt.",
-    advice="Mend or remove the rows, correct the column name, or switch the chat template on or off to suit the data.",
-    reports=("https://github.com/verl-project/verl/issues/3272",),
-)
+RULE = Rule("malformed-row", "raise", "datasets", "A row is null or of the wrong type")
 
 
 @RULE.on(Dataset, needs=["bad_columns"], first=True)

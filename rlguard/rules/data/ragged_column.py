@@ -6,24 +6,7 @@ from typing import Any
 from rlguard.rules.base import Fault, Rule, quoted
 from rlguard.rules.repairs import Plan, Repair
 
-RULE = Rule(
-    "ragged-column",
-    "fix",
-    "batches",
-    summary="A column's shape depends on the batch",
-    problem="A column of lists becomes an (N, L) array when the lengths happen to agree, and (N,) when they do not. "
-    "Or reward functions return different extra keys for different rows, or a union cannot compare two text columns.",
-    harm="Joining two batches fails many steps later, or a reward key is lost or attached to the wrong rows.",
-    response="Gives the column one cell per row. Each cell keeps the type that it had. A column of your own that "
-    "holds numbers keeps its (N, L) until two batches clash, unless you set ragged-column=fix. A reward key that a row "
-    "lacks is filled with NaN for numbers, '' for text and None otherwise, and validation metrics leave those gaps "
-    "out. OpenRLHF only averages such keys, so there a gap gets the mean of the other rows. Reshaping ordinary data "
-    "is counted, not printed. Equal text columns are joined.",
-    advice="Nothing, as a rule. Code that indexed a column of texts or messages as column[:, 0] must use "
-    "[cell[0] for cell in column], or set RLGUARD_RULES=ragged-column=off.",
-    reports=("https://github.com/verl-project/verl/pull/2741",),
-    lossless=True,
-)
+RULE = Rule("ragged-column", "fix", "batches", "A column's shape depends on the batch", lossless=True)
 
 
 def reshaped(keys: Sequence[str], plan: Plan) -> Fault:

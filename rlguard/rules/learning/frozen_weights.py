@@ -8,21 +8,7 @@ PATIENCE = 10
 LONG_PATIENCE = 200
 """For a standstill that may be meant, or be chance. One batch of rollouts can take dozens of optimizer steps."""
 
-RULE = Rule(
-    "frozen-weights",
-    "warn",
-    "steps",
-    summary="Nothing is trainable, or no weight moves",
-    problem="Every parameter is frozen, as in an adapter that PeftModel.from_pretrained has loaded. Or steps pass, "
-    "and the learning rate or the gradient is 0.",
-    harm="The run logs a loss, ends normally and saves the model that it started with.",
-    response="Stops before the first step if nothing is trainable. Warns if no weight that the optimizer holds has "
-    f"changed by a bit after {PATIENCE} steps past the warm-up, or at the end of the run. It waits for {LONG_PATIENCE} "
-    "steps if a schedule holds the rate at 0, or if the gradient is 0 in RL.",
-    advice="Load an adapter with is_trainable=True, and check the learning rate and its schedule.",
-    reports=("https://github.com/huggingface/trl/issues/3926", "https://github.com/huggingface/trl/issues/6700"),
-    is_one_finding=True,
-)
+RULE = Rule("frozen-weights", "warn", "steps", "Nothing is trainable, or no weight moves", is_one_finding=True)
 
 
 @RULE.on(Setup, needs=["trainable"])

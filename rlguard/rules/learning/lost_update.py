@@ -7,20 +7,7 @@ STEPS = 5
 """Rounding has no memory, so a few steps at the full rate show all of it."""
 LEAST_KEPT = 0.1
 
-RULE = Rule(
-    "lost-update",
-    "warn",
-    "steps",
-    summary="Half-precision weights round the update away",
-    problem="The weights are bfloat16 or float16, and the optimizer has no float32 copy. An update below half the "
-    "distance between two such numbers changes nothing, however often it comes.",
-    harm="At a learning rate of 1e-6, bfloat16 keeps about 1% of each update, and only in the smallest weights.",
-    response=f"Compares what a sample of weights moved by with Adam's update, in the first {STEPS} steps after the "
-    f"warm-up, and warns if they kept under {LEAST_KEPT:.0%}. Only torch's Adam and AdamW are judged, as other "
-    "optimizers may make up for the rounding.",
-    advice="Load the model in float32 and train with mixed precision, or use DeepSpeed, which keeps a float32 copy.",
-    is_one_finding=True,
-)
+RULE = Rule("lost-update", "warn", "steps", "Half-precision weights round the update away", is_one_finding=True)
 
 
 @RULE.on(Weights, needs=["kept"], first=True)

@@ -13,22 +13,7 @@ SCALER_PATIENCE = 50
 """A scaler halves its scale at each overflow, and none starts above 2^32."""
 
 RULE = Rule(
-    "non-finite-step",
-    "fix",
-    "steps",
-    summary="A gradient, a loss or the weights are NaN or infinite",
-    problem="One bad batch, an overflow, or float16 weights under Adam make a step's gradient or its update NaN or "
-    "infinite.",
-    harm="transformers and ZeRO-3 apply the step. The weights become NaN, the loss is logged as 0.0, and the run saves "
-    "ruined checkpoints until the good ones are rotated away. Other trainers skip every step, and go on.",
-    response="Skips the step on every rank and counts it, or counts the framework's own skip. Stops after "
-    f"{PATIENCE} in a row, where the step cannot be skipped, and when a weight or a buffer is not finite, which is "
-    f"checked before each save. A loss scaler's skips are left alone until there are {SCALER_PATIENCE} in a row, or "
-    "the run ends with nothing else. A loss that is not finite while the gradient is only gets a warning, and so does "
-    "a finite gradient that clipping turns into 0 because its norm overflows.",
-    advice="Load the model in float32 or bfloat16. Otherwise lower the learning rate, and look at that step's rows.",
-    reports=("https://github.com/huggingface/trl/issues/1371", "https://github.com/verl-project/verl/issues/1197"),
-    is_one_finding=True,
+    "non-finite-step", "fix", "steps", "A gradient, a loss or the weights are NaN or infinite", is_one_finding=True
 )
 
 _SEARCH = "look for a division by zero, a log of 0 or an overflow in the model and the loss, or lower the learning rate"
@@ -90,14 +75,15 @@ def check(step: Step, streaks: dict[str, BadSteps]) -> Iterator[Fault]:
 
 @RULE.on(Weights, first=True)
 def check_weights(weights: Weights) -> Iterator[Fault | Verified]:
-    by_scaler = f", {weights.skipped_by_scaler} by the loss scaler" * bool(weights.skipped_by_scaler)
+    by_scaler = f", {weights.skipped_by_scaler} by the loss scaler" if weights.skipped_by_scaler else ""
     skips = f"{weights.skipped} of {weights.steps} steps skipped{by_scaler}"
     yield outcome.verified(weights, f"weights finite; {skips}" if weights.finite and weights.steps else "")
     if weights.finite is False:
         cause, fix = _ruin(weights)
         yield Fault(
             RULE,
-            what=f"the {weights.role}'s weights are not finite" + ", and a save is due" * (weights.occasion == "save"),
+            what=f"the {weights.role}'s weights are not finite"
+            + (", and a save is due" if weights.occasion == "save" else ""),
             where=outcome.after(weights) + (f"; in {weights.ruined}" if weights.ruined else ""),
             cause=cause,
             fix=fix,

@@ -13,20 +13,7 @@ PATIENCE = 5
 IN_STEP = 2
 """For this many batches, an engine that may lag cannot be more than one update behind."""
 
-RULE = Rule(
-    "policy-mismatch",
-    "warn",
-    "steps",
-    summary="The inference engine does not hold the trainer's weights",
-    problem="The weight sync scrambles the weights, leaves dummy ones, or never delivers an adapter.",
-    harm="The model is trained on another model's responses. They are noise and score 0, or they never improve.",
-    response="Compares both sides' log-probs of the sampled tokens. Warns at once if the engine's are higher by "
-    f"{BROKEN_MEAN} on average, or differ by {BROKEN_ABSOLUTE:g}. Warns of stale weights if the mean stays above "
-    f"{STALE_MEAN} and {GROWTH} times its first value for {PATIENCE} batches. With top-k, top-p or a far temperature, "
-    f"only a jump from one batch to the next counts. An async trainer is judged on its first {IN_STEP} batches.",
-    advice="Check the weight sync, the engine's load format and quantisation, and that an adapter reaches the engine.",
-    reports=("https://github.com/verl-project/verl/issues/7904", "https://github.com/verl-project/verl/issues/7495"),
-)
+RULE = Rule("policy-mismatch", "warn", "steps", "The inference engine does not hold the trainer's weights")
 
 
 @dataclass

@@ -4,25 +4,7 @@ from rlguard.events import Setup
 from rlguard.rules.base import Fault, Rule, counted
 from rlguard.rules.repairs import Plan, Repair
 
-RULE = Rule(
-    "zero-steps",
-    "raise",
-    "steps",
-    summary="The run would take no optimizer step",
-    problem="There are fewer rows than one batch, the batch is smaller than one micro-batch on each rank, "
-    "sampling never fills a batch, or identical-pair=fix leaves a resumed run of OpenRLHF's no step. "
-    "Or verl's SFT resumes at the end of an epoch with a used-up loader, and the next epoch has no batch.",
-    harm="The run divides by zero, or reports success and saves a model that was never trained.",
-    response="Stops, with the number of rows and the number that a step needs. Evaluation-only runs are left alone. "
-    "A used-up loader is started afresh, as it would be in a run that was never interrupted.",
-    advice="Lower the batch size, or add data. Look for rows that an earlier finding reported as dropped.",
-    reports=(
-        "https://github.com/OpenRLHF/OpenRLHF/issues/860",
-        "https://github.com/OpenRLHF/OpenRLHF/issues/584",
-        "https://github.com/verl-project/verl/issues/7401",
-    ),
-    lossless=True,
-)
+RULE = Rule("zero-steps", "raise", "steps", "The run would take no optimizer step", lossless=True)
 
 
 @RULE.on(Setup, needs=["steps"])

@@ -11,21 +11,7 @@ MOST_PROMPTS = 5000
 RESPONSES = 32
 """For what is seen where the scores are made, which knows of no steps."""
 
-RULE = Rule(
-    "dead-reward",
-    "warn",
-    "rewards",
-    summary="One of several rewards never scores",
-    problem="A reward function or an extra key is always None, or always the same because it cannot see what it looks "
-    "for: a special token that decoding removes, or a tag that the prompt has already opened. Or it sets a signal "
-    "handler in a thread, and takes the error for a wrong answer.",
-    harm="The other rewards move, so the run looks alive, while the model is never taught that part.",
-    response=f"Warns if there is no score in {PATIENCE} batches and a whole pass over the dataset, or over "
-    f"{MOST_PROMPTS:,} shuffled prompts. A reward that is only constant may be mastered, so it is only noted in the "
-    "summary, unless one of those causes was seen.",
-    advice="Call the function on a few real responses, as the trainer decodes them.",
-    reports=("https://github.com/huggingface/trl/issues/6966", "https://github.com/verl-project/verl/issues/3407"),
-)
+RULE = Rule("dead-reward", "warn", "rewards", "One of several rewards never scores")
 
 
 @dataclass

@@ -2,19 +2,7 @@ from collections.abc import Sequence
 
 from rlguard.rules.base import Fault, Rule
 
-RULE = Rule(
-    "empty-response",
-    "raise",
-    "generation",
-    summary="A rollout has no tokens",
-    problem="The inference engine or a custom rollout returns a response of length 0, often after an abort.",
-    harm="The run dies on an IndexError, or the reward lands on padding and shifts the advantages of the other "
-    "responses to that prompt.",
-    response="Stops where the framework would crash, and otherwise warns. Rows are never dropped, because the "
-    "trainers count on their number.",
-    advice="Find out why the engine returned nothing. Have a custom rollout retry, or return at least an EOS token.",
-    reports=("https://github.com/verl-project/verl/issues/6476", "https://github.com/verl-project/verl/issues/5956"),
-)
+RULE = Rule("empty-response", "raise", "generation", "A rollout has no tokens")
 
 
 def check(rows: Sequence[int], size: int, *, fatal: bool, source: str, effect: str = "") -> Fault | None:

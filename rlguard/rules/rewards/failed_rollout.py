@@ -4,21 +4,7 @@ from collections.abc import Sequence
 from rlguard.rules.base import Fault, Rule, listing
 from rlguard.rules.rewards.non_finite_reward import OUTAGE
 
-RULE = Rule(
-    "failed-rollout",
-    "warn",
-    "generation",
-    summary="A sample failed, and the framework went on without it",
-    problem="A reward function or an agent raises, and the framework logs it and puts padding, a 0 or None in the "
-    "sample's place. Or SkyRL's batched generator takes one turn of an episode that needs more.",
-    harm="The run trains on fewer samples than it seems to, and often without the hard ones. A 0 teaches the model "
-    "that a good answer was bad. A None crashes the run later, with an unrelated error.",
-    response="Counts the samples, and gives the exception's type and place. Stops if the framework would crash, "
-    f"if a step's worth of samples fail before any has succeeded, and otherwise after {OUTAGE} such steps in a row. "
-    "The exception's text is left out, as it may quote training data.",
-    advice="Mend the code at that place, or catch the error there and return the reward that you mean.",
-    reports=("https://github.com/NovaSky-AI/SkyRL/pull/64",),
-)
+RULE = Rule("failed-rollout", "warn", "generation", "A sample failed, and the framework went on without it")
 
 MEND = "mend the code at that place, or catch the error there and return the reward that you mean"
 INSTALLED = ", of an installed package"

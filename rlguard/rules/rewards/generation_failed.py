@@ -2,19 +2,7 @@ from collections.abc import Sequence
 
 from rlguard.rules.base import Fault, Rule
 
-RULE = Rule(
-    "generation-failed",
-    "raise",
-    "generation",
-    summary="Paged generation failed and the error was swallowed",
-    problem="Transformers' continuous batching logs an error in its worker thread, then returns no results "
-    "or cut-off ones.",
-    harm="TRL crashes later on an empty batch, or trains on the cut-off text.",
-    response="Stops with the worker's own error. Only calls from a TRL trainer are checked, because other callers "
-    "may want partial results.",
-    advice="Deal with the error that the message quotes, or switch paged generation off.",
-    reports=("https://github.com/huggingface/trl/issues/4035",),
-)
+RULE = Rule("generation-failed", "raise", "generation", "Paged generation failed and the error was swallowed")
 
 
 def check(prompts: int, finished: int, errors: Sequence[str], *, caller: str, setting: str) -> Fault | None:

@@ -4,18 +4,7 @@ from collections.abc import Callable, Sequence
 from rlguard.rules.base import Fault, Rule
 from rlguard.rules.repairs import Edits, Repair
 
-RULE = Rule(
-    "generation-order",
-    "fix",
-    "generation",
-    summary="Completions come back in the wrong order",
-    problem="Transformers 4.56 and 4.57 return paged results in the order that they finish, "
-    "and TRL pairs them with the prompts by position.",
-    harm="Completions are scored and trained against the wrong prompts, and nothing shows it.",
-    response="Sorts the results by request number. Request ids of an unknown form are left alone.",
-    advice="Nothing. Transformers 5 sorts them itself.",
-    lossless=True,
-)
+RULE = Rule("generation-order", "fix", "generation", "Completions come back in the wrong order", lossless=True)
 
 _REQUEST = re.compile(r"(?:batch_)?req_(\d+)")
 

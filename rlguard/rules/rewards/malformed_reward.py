@@ -4,16 +4,7 @@ from typing import Any
 
 from rlguard.rules.base import Fault, Rule, counted, quoted
 
-RULE = Rule(
-    "malformed-reward",
-    "raise",
-    "rewards",
-    summary="A reward is not one number for each response",
-    problem="A reward function returns None, nested lists, an array where a list is expected, or too few values.",
-    harm="The run crashes far from the function, or one value is silently given to every response.",
-    response="Stops, and says which function returned what type, and for which rows.",
-    advice="Return exactly one float for each response, on every path through the function.",
-)
+RULE = Rule("malformed-reward", "raise", "rewards", "A reward is not one number for each response")
 
 
 def is_number(value: Any) -> bool:

@@ -17,25 +17,7 @@ HOPELESS = 50
 TOP = 0.9
 """A streak whose mean is this far up the range of the rewards so far has mastered the task."""
 
-RULE = Rule(
-    "no-signal",
-    "warn",
-    "rewards",
-    summary="Step after step has nothing to learn from",
-    problem="No token has an advantage: the responses are identical, cut off, masked or alone in their groups, or "
-    "they all get the same reward. Or a filter discards every group, and sampling goes on without end.",
-    harm="The run uses its GPUs and learns nothing. Online DPO trains on 'the first sample wins'.",
-    response=f"Warns after {PATIENCE} such steps in a row, with the cause that the last batch shows, and at once for "
-    "groups of one. Once a run has had a signal, a streak also has to be unlikely at its own rate of tied groups, and "
-    "each relapse is reported. If the groups are tied at the top of the rewards so far, the task is mastered, and that "
-    "is only noted in the summary. Runs that may learn from something "
-    "else, such as a teacher or a loss of your own, are left alone. A filter that keeps nothing of "
-    f"{PATIENCE} batches gets the warning too. verl's would never end, so there it stops the run after {HOPELESS} "
-    "batches and two passes over the dataset.",
-    advice="Check the reward function on a few real completions, use easier or harder prompts, "
-    "or allow longer completions.",
-    reports=("https://github.com/huggingface/trl/issues/3452", "https://github.com/huggingface/trl/issues/6219"),
-)
+RULE = Rule("no-signal", "warn", "rewards", "Step after step has nothing to learn from")
 
 
 class History:
@@ -110,7 +92,7 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
 def filter_keeps_nothing(discarded: int, setting: str, cause: str, fix: str, *, endless: bool = False) -> Fault:
     return Fault(
         RULE,
-        what=f"{setting} has discarded {discarded} groups in a row" + ", and sampling has no end" * endless,
+        what=f"{setting} has discarded {discarded} groups in a row" + (", and sampling has no end" if endless else ""),
         cause=cause,
         fix=fix,
         default="raise" if endless else "warn",

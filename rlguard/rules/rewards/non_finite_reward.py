@@ -13,21 +13,7 @@ OUTAGE = 50
 _OVERFLOWED = 1e30
 """torch.nan_to_num makes an infinite advantage the largest float, which ruins the weights as surely."""
 
-RULE = Rule(
-    "non-finite-reward",
-    "fix",
-    "rewards",
-    summary="A reward is NaN or infinite",
-    problem="A reward function returns NaN or an infinity. In TRL, NaN and None are its own way to say 'no score', "
-    "and count only when no response has a score.",
-    harm="One such value makes a group's or a batch's advantages NaN, and then the weights. "
-    "The logged loss can stay at 0.0 throughout.",
-    response="Gives the whole group no advantage, since any value put in its place would rank that response falsely. "
-    f"Other groups get what they would have got without it. Warns after {PATIENCE} steps in a row with no usable "
-    f"group. It stops there if the run has never had one, and otherwise after {OUTAGE}. "
-    "If the rewards are finite and the KL term is not, it names the model, warns, and changes nothing.",
-    advice="Return a finite penalty from the reward function. Look for a division by zero or a log of 0 in it.",
-)
+RULE = Rule("non-finite-reward", "fix", "rewards", "A reward is NaN or infinite")
 
 
 class History(Streak):

@@ -4,20 +4,7 @@ from collections.abc import Callable, Sequence
 from rlguard.rules.base import Fault, Rule, counted
 from rlguard.rules.repairs import Edits, Plan, Repair
 
-RULE = Rule(
-    "resampling",
-    "fix",
-    "generation",
-    summary="Dynamic sampling crashes on ties",
-    problem="SkyRL's 'filter' sampling crashes on a batch in which every group is tied. Its 'replace' sampling copies "
-    "a group together with its id, in a step-wise run perhaps only part of it, and 'filter' can keep one prompt twice. "
-    "Later assertions reject these.",
-    harm="The run dies on the very batches that dynamic sampling is there to handle.",
-    response="Keeps sampling after a batch of ties, within max_sample_batches. Makes each copy of a group whole, "
-    "and gives it its own id.",
-    advice="Nothing. If it happens in most steps, the prompts are too easy or too hard.",
-    lossless=True,
-)
+RULE = Rule("resampling", "fix", "generation", "Dynamic sampling crashes on ties", lossless=True)
 
 
 def all_tied(prompts: int, keep_sampling: Plan) -> Fault:

@@ -3,18 +3,7 @@ from collections.abc import Iterator
 from rlguard.events import Head, Setup
 from rlguard.rules.base import Fault, Rule, quoted
 
-RULE = Rule(
-    "reward-head",
-    "warn",
-    "steps",
-    summary="A reward model's head is random, frozen or of the wrong size",
-    problem="The checkpoint has no head under the expected name, so a random one is made. Or LoRA freezes a new head, "
-    "or a classifier was loaded without num_labels=1.",
-    harm="The policy is trained on noise. A frozen new head is not saved, so the adapter is useless once reloaded.",
-    response="Warns before the first step. A new head that is being trained is left alone.",
-    advice="Load a trained reward model, name its head, and use num_labels=1. Under LoRA, train and save the head.",
-    reports=("https://github.com/OpenRLHF/OpenRLHF/issues/428", "https://github.com/OpenRLHF/OpenRLHF/issues/873"),
-)
+RULE = Rule("reward-head", "warn", "steps", "A reward model's head is random, frozen or of the wrong size")
 
 
 @RULE.on(Setup, needs=["reward_heads"])
@@ -39,7 +28,7 @@ def _problem(head: Head, setup: Setup) -> tuple[str, str, str] | None:
         what = f"the reward model's head has {head.outputs} outputs"
         return what, f"it is a classifier, and {use}", "use a model with num_labels=1"
     if head.new and not head.trainable:
-        fix = setup.names.get("train_head", "") * setup.has_adapter or f"set requires_grad=True for {name}"
-        cause = f"{name} is random and frozen" + ", and an adapter is saved without it" * setup.has_adapter
+        fix = (setup.names.get("train_head", "") if setup.has_adapter else "") or f"set requires_grad=True for {name}"
+        cause = f"{name} is random and frozen" + (", and an adapter is saved without it" if setup.has_adapter else "")
         return "the reward model's new head is not trained", cause, fix
     return None

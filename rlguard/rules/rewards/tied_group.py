@@ -5,19 +5,7 @@ from rlguard.rules.base import Fault, Rule, counted
 from rlguard.rules.repairs import Remedy, Request
 from rlguard.rules.rewards import groups
 
-RULE = Rule(
-    "tied-group",
-    "warn",
-    "rewards",
-    summary="Equal rewards get a false advantage",
-    problem="When all responses to a prompt score the same, their advantage should be 0. In float32 their mean can "
-    "be off by a rounding error, which is then divided by a standard deviation near 0.",
-    harm="Eight rewards of 0.7 each get an advantage of 0.056, so the model is pushed by noise.",
-    response="Warns when such an advantage exceeds 0.0001. With RLGUARD_RULES=tied-group=fix it sets the group's "
-    "advantages to 0. That is not the default, because it changes the bits of a run that many would call healthy.",
-    advice="Set tied-group=fix, use rewards that float32 holds exactly (0, 0.5, 1), or switch off scaling by the "
-    "standard deviation.",
-)
+RULE = Rule("tied-group", "warn", "rewards", "Equal rewards get a false advantage")
 
 NOISE = 1e-4
 """Unscaled rounding errors stay below this, and move no weight that matters."""
@@ -42,7 +30,7 @@ def check(rollouts: Rollouts) -> Iterator[Fault]:
         what=f"{counted(len(sizes), 'response')} with tied rewards got an advantage of up to "
         f"{max(sizes.values()):.2g}, not 0",
         rows=sorted(sizes),
-        cause="float32 rounding in the group's mean" + ", divided by a standard deviation near 0" * bool(scaling),
+        cause="float32 rounding in the group's mean" + (", divided by a standard deviation near 0" if scaling else ""),
         fix="set RLGUARD_RULES=tied-group=fix" + (f", or {scaling}" if scaling else ""),
         repair=Request(Remedy.ZERO, sorted(sizes), "set those advantages to 0"),
     )

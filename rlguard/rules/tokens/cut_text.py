@@ -4,20 +4,7 @@ from rlguard.events import Cut, Dataset, Reason, Tokens
 from rlguard.rules.base import Chain, Fault, Rule, Symptom
 from rlguard.rules.data import in_dataset
 
-RULE = Rule(
-    "cut-text",
-    "warn",
-    "datasets",
-    summary="Prompts or answers are cut by a length limit",
-    problem="A row is longer than the length limit and is kept. A prompt loses its start, with the system message and "
-    "the role header, or an answer loses its end. verl cuts prompts even with truncation=error.",
-    harm="The model is rewarded for a question that it never saw whole, or learns answers that do not end. Where the "
-    "framework refuses to cut, the run dies when it reaches the row.",
-    response="Warns once for each dataset, at the start, with the rows. Stops there if the framework would die on "
-    "one of them. Plain text with no answer part, and generated responses that reach their limit, are left alone.",
-    advice="Raise the limit, or filter those rows out.",
-    reports=("https://github.com/verl-project/verl/issues/3373", "https://github.com/verl-project/verl/issues/6221"),
-)
+RULE = Rule("cut-text", "warn", "datasets", "Prompts or answers are cut by a length limit")
 
 
 @RULE.on(Dataset, needs=["cuts"])

@@ -3,19 +3,7 @@ from collections.abc import Iterator
 from rlguard.events import Tokens
 from rlguard.rules.base import Fault, Rule, quoted
 
-RULE = Rule(
-    "doubled-bos",
-    "warn",
-    "datasets",
-    summary="Rows start with two BOS tokens",
-    problem="Text that already starts with BOS gets another, most often because a chat template has rendered it and "
-    "the tokenizer then adds its own.",
-    harm="The model is tuned on a start that it never saw before, and that it will not get when it is used.",
-    response="Warns in the first batches. It is quiet where BOS also serves as EOS or as padding, as two may then "
-    "rightly meet.",
-    advice="Give the trainer the messages instead of the rendered text, or tokenise with add_special_tokens=False.",
-    reports=("https://github.com/huggingface/trl/issues/1400",),
-)
+RULE = Rule("doubled-bos", "warn", "datasets", "Rows start with two BOS tokens")
 
 
 @RULE.on(Tokens, needs=["ids", "bos_id"])

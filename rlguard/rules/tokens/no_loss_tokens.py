@@ -4,19 +4,7 @@ from rlguard.events import Dataset, Tokens
 from rlguard.rules.base import Chain, Fault, Rule, Symptom
 from rlguard.rules.data import in_dataset
 
-RULE = Rule(
-    "no-loss-tokens",
-    "warn",
-    "datasets",
-    summary="A row has no token to learn from",
-    problem="Every label of a supervised row is masked: the prompt fills the length limit, the text is empty, "
-    "no turn has the role 'assistant', or a collator looks for a marker that never occurs.",
-    harm="Such rows give a loss of 0 or NaN. If all are like this, the run saves an unchanged or a ruined model.",
-    response="Warns with the rows, and stops if no row has any. Judged from a sample of batches, it only warns. "
-    "Packed rows are judged before packing.",
-    advice="Raise the length limit, remove empty rows, rename the answering role to 'assistant', or mend the marker.",
-    reports=("https://github.com/huggingface/trl/issues/3927",),
-)
+RULE = Rule("no-loss-tokens", "warn", "datasets", "A row has no token to learn from")
 
 
 @RULE.on(Dataset, needs=["without_loss"])

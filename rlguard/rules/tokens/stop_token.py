@@ -6,22 +6,7 @@ from rlguard.rules.base import Chain, Fault, Rule, Symptom, counted, quoted
 from rlguard.rules.data import in_dataset
 from rlguard.rules.tokens import cut_text
 
-RULE = Rule(
-    "stop-token",
-    "warn",
-    "datasets",
-    summary="The model cannot learn to stop",
-    problem="No stop token is taught: it is masked as padding, cut off or absent, the chat template ends its turns "
-    "with another token, or a frozen output layer has an untrained row for it. Or rollouts go on past a token at which "
-    "the model says that it ends.",
-    harm="The loss looks fine, and the tuned model runs on after its answer. In RL, finished responses are scored "
-    "with what follows them, or masked as too long.",
-    response="Warns in the first batches, with the cause that it sees. Stops if the tokenizer has no EOS token and "
-    "the framework would crash on that. Plain text needs no stop token, and neither does a label of one token.",
-    advice="Give the tokenizer a padding token of its own, make the token that ends a turn its EOS, or train the "
-    "output layer. `rlguard check -- COMMAND` shows which tokens of a row carry loss.",
-    reports=("https://github.com/huggingface/trl/issues/1623", "https://github.com/huggingface/trl/pull/7039"),
-)
+RULE = Rule("stop-token", "warn", "datasets", "The model cannot learn to stop")
 
 ENOUGH_ROWS = 4
 OVERRUN_SHARE = 0.25
@@ -146,9 +131,9 @@ def _never_taught(tokens: Tokens, stops: set[int], sample: _Sample) -> Fault | N
         what=f"no stop token counts in the loss of the {counted(len(sample.lengths), 'answer')} so far",
         rows=whole,
         cause=f"they end without {_names(tokens, sorted(stops))}"
-        + f", unless {tokens.names.get('collator')} has taken that for padding" * hidden,
+        + (f", unless {tokens.names.get('collator')} has taken that for padding" if hidden else ""),
         fix=f"end each answer with {_names(tokens, (tokens.stop_ids or ())[:1])}"
-        + ", and give the tokenizer a pad_token that is not its EOS" * hidden,
+        + (", and give the tokenizer a pad_token that is not its EOS" if hidden else ""),
         on_every_rank=True,
     )
 

@@ -5,22 +5,7 @@ from rlguard.events import Answer, Dataset, Reason
 from rlguard.rules.base import Fault, Rule, Share, quoted
 from rlguard.rules.data import in_dataset
 
-RULE = Rule(
-    "template-mismatch",
-    "warn",
-    "datasets",
-    summary="The tokens that carry loss are not the row's answer",
-    problem="The trainer finds the answer by the prompt's length, but the whole row does not start with that prompt: "
-    "the generation prompt has more than a finished turn, chosen and rejected differ before their last turn, or one "
-    "token spans the prompt's end. Or verl renders each message alone, and the chat template needs the others.",
-    harm="The start of every answer is cut off or masked, so that 'Do not sail' is taught as 'ail'. verl crashes with "
-    "a complaint about a chat that is valid.",
-    response="Compares a sample of rows with their own answers at the start, and warns. Stops if verl would crash. "
-    "Where one token of a longer answer is lost to the prompt, the finding is routine.",
-    advice="Use a chat template whose generation prompt is the start of a finished turn, and end a text prompt "
-    "without a space.",
-    reports=("https://github.com/huggingface/trl/issues/5213", "https://github.com/verl-project/verl/issues/7378"),
-)
+RULE = Rule("template-mismatch", "warn", "datasets", "The tokens that carry loss are not the row's answer")
 
 _HEAD = 32
 """The characters of an answer that are looked for. A template may rewrite what comes later, such as a tool call."""

@@ -3,21 +3,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rlguard.events import Tokens
 from rlguard.rules.base import Fault, Rule, quoted
 
-RULE = Rule(
-    "unknown-token",
-    "raise",
-    "datasets",
-    summary="A token has no row in the model's embedding",
-    problem="A batch holds an id beyond the embedding: a token was added to the tokenizer and the model was not "
-    "resized, or the data was tokenised for another model.",
-    harm="The run dies with 'index out of range', or on a GPU with a device-side assert at some unrelated line.",
-    response="Stops before the model gets one of the first batches, and explains the crash if the id comes later. It "
-    "is quiet if no row uses the token, and if the model or your own code replaces it first.",
-    advice="Resize the embedding after adding tokens, and under an adapter train it too. "
-    "Or use a token that the model has as padding.",
-    reports=("https://github.com/meta-llama/llama-cookbook/issues/189",),
-    is_one_finding=True,
-)
+RULE = Rule("unknown-token", "raise", "datasets", "A token has no row in the model's embedding", is_one_finding=True)
 
 
 @RULE.on(Tokens, needs=["ids", "unknown_ids", "tokenizer"], first=True)
@@ -40,7 +26,7 @@ def found(
 ) -> Fault:
     """Only an added token is named. Any other is a piece of the training text."""
     highest, named = max(ids), [special_tokens[each] for each in ids if each in special_tokens]
-    token = f"the id {highest}" + f" ({quoted([special_tokens.get(highest)])})" * (highest in special_tokens)
+    token = f"the id {highest}" + (f" ({quoted([special_tokens.get(highest)])})" if highest in special_tokens else "")
     if highest >= vocabulary:
         cause = f"the tokenizer has only {vocabulary} tokens, so it did not make that id"
         fix = "tokenise the data with this model's tokenizer"
