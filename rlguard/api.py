@@ -82,7 +82,7 @@ def uninstall() -> None:
 
 
 def status() -> list[GuardStatus]:
-    """The state of every guard in this process, and of each rule of the user's."""
+    """Return the state of every guard in this process, and of each rule of the user's."""
     agent.watch.catch_up()
     loader.load()
     guards = [binding.status() for package in supported.PACKAGES for binding in registry.bindings_of(package)]
@@ -91,5 +91,5 @@ def status() -> list[GuardStatus]:
 
 
 def findings() -> list[Finding]:
-    """What the guards have found in this process, oldest first."""
+    """Return what the guards have found in this process, oldest first."""
     return ledger.findings()

@@ -30,13 +30,13 @@ def derives_from(instance: object, *packages: str) -> bool:
 
 
 def defined_in(method: object, *packages: str) -> bool:
-    """Whether a method is the framework's own, and no override or patch whose behaviour is unknown."""
+    """Return whether a method is the framework's own, and no override or patch whose behaviour is unknown."""
     homes = [wrappers.home(layer).partition(".")[0] for layer in wrappers.of(method)]
     return bool(homes) and homes[-1] in packages and all(home in packages or home in DECORATORS for home in homes)
 
 
 def has_last_word(call: Call) -> bool:
-    """False if the method's result goes on through a mixin or a patch that rlguard has not wrapped."""
+    """Return False if the method's result goes on through a mixin or a patch that rlguard has not wrapped."""
     method = getattr(call.instance, call.target.function_name)
     harmless = itertools.takewhile(
         lambda layer: wrappers.home(layer).partition(".")[0] in DECORATORS, wrappers.of(method)
@@ -45,7 +45,7 @@ def has_last_word(call: Call) -> bool:
 
 
 def first_override(owner: object, names: tuple[str, ...], *packages: str) -> str:
-    """The first of these methods that the user has replaced, or ''."""
+    """Return the first of these methods that the user has replaced, or ''."""
     return next(
         (name for name in names if hasattr(owner, name) and not defined_in(getattr(owner, name), *packages)), ""
     )

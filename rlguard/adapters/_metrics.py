@@ -8,7 +8,7 @@ from rlguard.rules.repairs import Repair
 
 
 def added_to(call: Call, parameter: str) -> Repair | None:
-    """In a copy, as the caller may use its metrics for more than the log."""
+    """Return the change that adds the counts. It makes a copy, as the caller may use its metrics for more."""
     logged = call[parameter]
     if not isinstance(logged, Mapping) or not (counts := dashboard.metrics(call.run.channel)):
         return None

@@ -74,7 +74,7 @@ def _rollouts(fields: dict[str, Any]) -> list[Event]:
 
 
 def _numbers(values: Any, name: str) -> list[float]:
-    """None stands for NaN, and a column of one number for that number."""
+    """Return them as floats. None stands for NaN, and a list of one number for that number."""
     try:
         flat = (each[0] if isinstance(each, (list, tuple)) and len(each) == 1 else each for each in values)
         return [float("nan" if each is None else each) for each in flat]

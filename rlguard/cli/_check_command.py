@@ -53,7 +53,7 @@ def execute(command: Sequence[str], max_loss: Fraction | None, as_json: bool) ->
 
 
 def _wait(child: subprocess.Popen[bytes], folder: Path) -> int | None:
-    """The exit code, if the command ends by itself."""
+    """Return the exit code, if the command ends by itself."""
     first = None
     while (code := child.poll()) is None:
         if ends := _notes(folder, "end"):
@@ -66,7 +66,7 @@ def _wait(child: subprocess.Popen[bytes], folder: Path) -> int | None:
 
 
 def _notes(folder: Path, kind: str) -> list[dict[str, Any]]:
-    """The lowest rank's first."""
+    """Return the notes of this kind, the lowest rank's first."""
     return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{kind}-*.json"))]
 
 

@@ -9,7 +9,7 @@ from rlguard.output.log import printable
 
 
 def remark(*lines: str) -> None:
-    """On stderr. If that fails, there is nowhere left to say so."""
+    """Print on stderr. If that fails, there is nowhere left to say so."""
     try:
         if sys.stderr is not None:
             print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)

@@ -30,7 +30,7 @@ def silenced() -> Iterator[TextIO]:
 
 @functools.cache
 def _sink() -> TextIO:
-    """Never closed, because log handlers made in the meantime keep it."""
+    """Return a file that swallows text. It is never closed, because log handlers keep it."""
     return open(os.devnull, "w", errors="replace")
 
 

@@ -19,7 +19,7 @@ LONGEST_LINE = 4_000_000
 
 
 def files_in(folder: str | os.PathLike[str]) -> Iterator[str]:
-    """Below it too, in no order. One that cannot be listed comes as if it were a file, so that it is reported.
+    """Give the record files in and below the folder. An unreadable folder comes as a file, so that it is reported.
 
     They are strings, as pathlib keeps every name that it has seen.
     """
@@ -88,7 +88,7 @@ def _read(path: str, job: Job) -> None:
 
 
 def _lines(file: IO[str]) -> Iterator[str]:
-    """Of a longer line, only the start."""
+    """Give the file's lines, and of one that is too long only the start."""
     starts_a_line = True
     for piece in iter(functools.partial(file.readline, LONGEST_LINE), ""):
         if starts_a_line:

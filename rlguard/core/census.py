@@ -39,7 +39,7 @@ class Census:
             self._idle = dict.fromkeys(fault.rows, fault.rule.name) | self._idle
 
     def count(self, size: int | None) -> RowCount:
-        """`size` is that of the dataset as the trainer holds it, or None for a stream."""
+        """Return the counts. `size` is that of the dataset as the trainer holds it, or None for a stream."""
         lost = MappingProxyType(dict(self._lost + Counter(self._idle.values())))
         counted = self._given is not None or size is None
         return RowCount(self._given or size, lost, len(self._cut), self._complete, counted)

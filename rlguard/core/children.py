@@ -45,7 +45,7 @@ def pth_file_is_installed() -> bool:
 
 
 def with_site_folder(python_path: str) -> str:
-    """A PYTHONPATH on which an interpreter that lacks the .pth file still obeys RLGUARD."""
+    """Return a PYTHONPATH on which an interpreter that lacks the .pth file still obeys RLGUARD."""
     entries = python_path.split(os.pathsep) if python_path else []
     return python_path if SITE_FOLDER in entries else os.pathsep.join([SITE_FOLDER, *entries])
 

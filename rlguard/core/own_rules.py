@@ -124,7 +124,7 @@ def rule(name: str, on: type[Event], default: Literal["warn", "raise"] = "warn")
 
 
 def in_use() -> list[OwnRule]:
-    """Without those of a plug-in that the settings no longer name."""
+    """Return the declared rules, without those of a plug-in that the settings no longer name."""
     named = settings.active.plugins if settings.active else ()
     return [each for each in list(_declared.values()) if not each.plugin or each.plugin in named]
 
@@ -160,7 +160,10 @@ def _name_of(function: object) -> str:
 
 
 def _is_the_same_on_every_rank(event: Event) -> bool:
-    """Whether the rule has judged only what all ranks see alike. An event keeps each field that has been read."""
+    """Return whether the rule has judged only what all ranks see alike.
+
+    An event keeps each field that has been read.
+    """
     if isinstance(event, Step):
         read = vars(event).keys()
         return "loss" not in read and not read.isdisjoint(("gradient_norm", "learning_rate"))

@@ -36,5 +36,5 @@ class Owned(Generic[T]):
 
 
 def can_own(candidate: object) -> bool:
-    """None and a plain list cannot, because nothing tells of their end."""
+    """Return whether Python can tell of this object's end. It cannot for None or a plain list."""
     return type(candidate).__weakrefoffset__ != 0

@@ -47,7 +47,7 @@ def failures() -> dict[str, str]:
 
 
 def out_of_workers_reach() -> list[str]:
-    """The rules that no plug-in brings, so that a process which does not run the user's script lacks them."""
+    """Return the rules that no plug-in brings, so that a process which does not run the user's script lacks them."""
     if all(each.plugin is not None for each in own_rules.in_use()):
         return []
     load()
@@ -95,7 +95,7 @@ def _try(label: str, plugin: str, action: Callable[[], object], channel: Channel
 
 
 def _run_file(path: str) -> None:
-    """Under a name of its own, so that a file such as rules.py or random.py hides no other module."""
+    """Import the file under a name of its own, so that a rules.py or a random.py hides no other module."""
     name = f"{os.path.splitext(os.path.basename(path))[0]}_{zlib.crc32(os.fsencode(path)):08x}"
     loader = importlib.machinery.SourceFileLoader(name, path)
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)

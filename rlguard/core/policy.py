@@ -194,7 +194,7 @@ def _source_of(fault: Fault, scene: Scene) -> Source | None:
 
 
 def _holds_first_row(fault: Fault, scene: Scene) -> bool:
-    """Of the ranks that get one event, this one speaks: only it knows that row's source."""
+    """Of the ranks that get one event, the one with the first row speaks, as only it knows that row's source."""
     ranks = scene.event.ranks if scene.event else None
     if fault.on_every_rank and not fault.rows:
         return True

@@ -59,12 +59,12 @@ def end(reason: Ending) -> None:
 
 
 def is_read() -> bool:
-    """Whether this is a rehearsal whose notes and record reach the checker."""
+    """Return whether this is a rehearsal whose notes and record reach the checker."""
     return bool(settings.REHEARSAL_FOLDER) and os.path.exists(os.path.join(settings.REHEARSAL_FOLDER or "", MARKER))
 
 
 def _pieces(tokens: Tokens) -> list[dict[str, Any]]:
-    """The first row, in runs of tokens that do and do not carry loss."""
+    """Return the first row, in runs of tokens that do and do not carry loss."""
     ids = tokens.ids[0]
     mask = tokens.loss_mask[0] if tokens.loss_mask else [False] * len(ids)
     pieces, known = [], range(len(tokens.tokenizer))

@@ -51,7 +51,7 @@ class Settings:
         return self.rules.get(rule) != "off"
 
     def variables(self) -> dict[str, str]:
-        """The variables that give another process these settings."""
+        """Return the variables that give another process these settings."""
         values = {
             MODE: self.mode,
             RULES: ",".join(f"{name}={action}" for name, action in sorted(self.rules.items())),
@@ -73,12 +73,12 @@ def switched_off(variables: "Mapping[str, str]") -> bool:
 
 
 def parse_arguments(**given: "Any") -> "dict[str, Any]":
-    """The arguments that were given, checked. Raises ValueError for a bad one."""
+    """Check and return the arguments that were given. A bad one raises ValueError."""
     return {name: _PARSERS[name](value) for name, value in given.items() if value is not None}
 
 
 def resolve(variables: "Mapping[str, str]", **arguments: "Any") -> Settings:
-    """Parsed arguments over variables over defaults. A bad variable costs one line and means warn mode."""
+    """Let arguments beat variables, and those the defaults. A bad variable costs one line and means warn mode."""
     given = {name: value for name, value in arguments.items() if value is not None}
     ambient: dict[str, Any] = {"mode": "fix", "rules": {}, "log_dir": None, "plugins": ()}
     for variable, name in zip(VARIABLES, _PARSERS, strict=True):
@@ -123,7 +123,7 @@ def is_path(plugin: str) -> bool:
 
 
 def choose(kind: str, given: object, choices: "Collection[str]") -> str:
-    """`given` as one of `choices`, or a ValueError that suggests the nearest."""
+    """Return `given` as one of `choices`, or a ValueError that suggests the nearest."""
     word = str(given).strip().lower()
     if word in choices:
         return word

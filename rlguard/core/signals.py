@@ -47,7 +47,7 @@ def suppress(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def _was_handed(frame: FrameType, interrupted: FrameType) -> bool:
-    """Whether the frame's function got a number and the frame before it, as a handler does."""
+    """Return whether the frame's function got a number and the frame before it, as a handler does."""
     names = inspect.getargs(frame.f_code)
     arguments = [frame.f_locals.get(name) for name in names.args]
     if type(rest := frame.f_locals.get(names.varargs or "")) is tuple:

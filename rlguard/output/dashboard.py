@@ -31,7 +31,7 @@ def count(rule: str, times: int, alike: bool, run: RunState) -> None:
 
 
 def follow(run: RunState) -> None:
-    """For a process with several trainers: start from what is known of this one, and count all that comes next."""
+    """Start from what is known of this trainer, and not of an earlier one, and count all that comes next."""
     if _own.run != run.number:
         _own.run, _own.counts = run.number, Counts(run.counts.alike.copy(), run.counts.apart.copy())
         _own.rounds += 1

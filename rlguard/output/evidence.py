@@ -80,7 +80,7 @@ def warn_if_homeless() -> None:
 
 
 def save(fault: Fault, finding: str, event: Event | None, source: Source | None, channel: Channel) -> None:
-    """Never raises, as the finding may be about to stop the run."""
+    """Save the fault's rows. This never raises, as the finding may be about to stop the run."""
     folder = settings.active.log_dir if settings.active else None
     warn_if_homeless()
     if folder is None:
@@ -160,7 +160,7 @@ def _rows_of(event: Event | None, fault: Fault, rank: int | None) -> Iterator[di
 
 
 def _line(rule: str, finding: str, row: Mapping[str, Any]) -> bytes:
-    """Strict JSON, in which each column has one type."""
+    """Return the row as strict JSON, in which each column has one type."""
     cells = {"rule": rule, "finding": finding} | {name: row.get(name) for name in _COLUMNS}
     cells |= {name: as_text(row[name]) for name in ("prompt", "text") if row.get(name) is not None}
     if (reward := row.get("reward")) is not None:
@@ -173,5 +173,5 @@ def _number(value: float) -> float | None:
 
 
 def _plain(value: Any) -> object:
-    """Such as an image."""
+    """Stand in for a value that JSON cannot hold, such as an image."""
     return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"

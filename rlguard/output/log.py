@@ -68,12 +68,12 @@ def forget_notices() -> None:
 
 
 def printable(line: str) -> str:
-    """Control characters as escapes, so that a name from a user's file cannot drive the terminal."""
+    """Escape control characters, so that a name from a user's file cannot drive the terminal."""
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def describe_bug(error: BaseException) -> str:
-    """Type and place only, because an exception's text may quote training data."""
+    """Give only the error's type and place, because its text may quote training data."""
     if isinstance(error, ImportError) and error.name:
         return f"cannot import {error.name}"
     package = os.path.dirname(os.path.dirname(__file__))
@@ -83,7 +83,7 @@ def describe_bug(error: BaseException) -> str:
 
 
 def users_place(error: BaseException) -> str:
-    """Where an exception arose in the user's file that rlguard called or imported."""
+    """Return where an exception arose in the user's file that rlguard called or imported."""
     machinery = ("<frozen ", os.path.dirname(importlib.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(machinery)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]

@@ -68,7 +68,7 @@ class Call(abc.ABC):
         return value
 
     def keyword(self, name: str) -> Any:
-        """An argument that the function takes as part of its **kwargs, or None."""
+        """Return an argument that the function takes as part of its **kwargs, or None."""
         return self._kwargs.get(name)
 
     @property
@@ -109,7 +109,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def memory(self, owner: object) -> dict[str, Any]:
-        """What this guard, and no other, remembers for as long as that trainer or dataset lives."""
+        """Return what this guard, and no other, remembers for as long as that trainer or dataset lives."""
 
     @property
     @abc.abstractmethod
@@ -142,15 +142,15 @@ class Call(abc.ABC):
         return settings.active is not None and settings.active.evidence
 
     def wants(self, rule: Rule) -> bool:
-        """False if the user switched the rule off, so that a costly check can be spared."""
+        """Return False if the user switched the rule off, so that a costly check can be spared."""
         return settings.active is not None and settings.active.is_on(rule.name)
 
     def must_repair(self, rule: Rule) -> bool:
-        """True if the user asked for this rule's repair by name, which holds whatever code of theirs comes later."""
+        """Return whether the user has asked for this rule's repair by name, whatever code of theirs comes later."""
         return settings.active is not None and settings.active.rules.get(rule.name) == "fix"
 
     def callers(self) -> Iterator[FrameType]:
-        """The frames above this call, nearest first, without rlguard's own."""
+        """Return the frames above this call, nearest first, without rlguard's own."""
         frame: FrameType | None = sys._getframe()
         while frame is not None:  # traceback.walk_stack works out each line number, which is slow in a long function
             if not frame.f_globals.get("__name__", "").startswith("rlguard."):
@@ -158,17 +158,17 @@ class Call(abc.ABC):
             frame = frame.f_back
 
     def crashed_frames(self) -> list[FrameType]:
-        """Those that the exception has come through, outermost first."""
+        """Return the frames that the exception has come through, outermost first."""
         return [frame for frame, _ in traceback.walk_tb(self._error.__traceback__ if self._error else None)]
 
     def crash_locals(self) -> Mapping[str, Any]:
-        """The local variables of the original, and of the functions defined in it, as they were when it raised."""
+        """Return the variables of the original and of its inner functions, as they were when it raised."""
         own = wrappers.code_in(self.function.__code__)
         frames = [frame for frame in self.crashed_frames() if frame.f_code in own]
         return {name: value for frame in frames for name, value in frame.f_locals.items()}
 
     def crashed_in_own_code(self) -> bool:
-        """Whether the framework's own code raised, as opposed to something that it called."""
+        """Return whether the framework's own code raised, as opposed to something that it called."""
         return any(
             frame.f_globals is self.function.__globals__
             or frame.f_globals.get("__name__", "").partition(".")[0] == self.target.package
@@ -185,11 +185,11 @@ class Call(abc.ABC):
         return [set_attribute(self, name, value) for name, value in values.items()]
 
     def with_follow_up(self, plan: "Callable[[Call], Edits]") -> Edits:
-        """The rest of a repair that an inner hook begins. It is applied when this call's original returns."""
+        """Describe the rest of a repair that an inner hook begins. It is applied when this call's original returns."""
         return [set_attribute(self, "_follow_ups", (*self._follow_ups, plan))]
 
     def rerun(self, **changes: Any) -> Any:
-        """For a repair's plan: what the original gives for other arguments."""
+        """Return what the original gives for other arguments. A repair's plan may need that."""
         args, kwargs = self._changed(changes)
         try:
             return self._site.original(*args, **kwargs)

@@ -110,5 +110,5 @@ def guard(*targets: str | Target, **options: Any) -> Callable[[HookFunction], Gu
 
 
 def instance(call: Call) -> object:
-    """For `run_of`."""
+    """Serve as `run_of` for a method whose own object is the trainer or the dataset."""
     return call.instance

@@ -29,7 +29,7 @@ def owner_in(module: ModuleType, binding: Binding) -> type | ModuleType:
 
 
 def patch(owner: type | ModuleType, binding: Binding) -> bool:
-    """False if this hook is already on the function."""
+    """Put the hook on the function. Return False if it is already there."""
     name, hook = binding.target.function_name, binding.hook
     found = inspect.getattr_static(owner, name, None)
     function = getattr(found, "__func__", found)
@@ -65,7 +65,7 @@ def replace(owner: Any, name: str, factory: Any) -> Any:
 
 
 def for_each_subclass(base: Any, visit: Callable[[type], None]) -> None:
-    """Those that exist, parents first, and those that are defined later."""
+    """Visit the subclasses that exist, parents first, and those that are defined later."""
     own_hook = vars(base).get("__init_subclass__")
 
     def __init_subclass__(cls: Any, /, **kwargs: Any) -> None:

@@ -140,7 +140,7 @@ def _declared_in(home: str) -> list[Guard | Host]:
 
 
 def _exists(package: ModuleType, name: str) -> bool:
-    """Whether a submodule is on disk, found without importing its parents."""
+    """Return whether a submodule is on disk, found without importing its parents."""
     parents = name.split(".")[1:-1]
     finders = [pkgutil.get_importer(os.path.join(root, *parents)) for root in getattr(package, "__path__", [])]
     return name in sys.modules or any(finder and finder.find_spec(name) for finder in finders)

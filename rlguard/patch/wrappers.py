@@ -9,7 +9,7 @@ _DEEPEST = 100
 
 
 def of(function: Any) -> list[Any]:
-    """The function and what it wraps, from the outside in."""
+    """Return the function and what it wraps, from the outside in."""
     found: list[Any] = []
     while function is not None and len(found) < _DEEPEST:
         found.append(getattr(function, "__func__", function))
@@ -18,7 +18,7 @@ def of(function: Any) -> list[Any]:
 
 
 def home(layer: Any) -> str:
-    """The module whose code this is. `__module__` would not do, because functools.wraps copies it."""
+    """Return the module whose code this is. `__module__` would not do, because functools.wraps copies it."""
     return str(layer.__globals__.get("__name__", "")) if type(layer) is FunctionType else ""
 
 

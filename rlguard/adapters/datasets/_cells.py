@@ -50,12 +50,12 @@ def is_sharegpt_message(value: Any) -> bool:
 
 
 def in_column(name: str, problems: Iterable[Reason | None], fatal: bool = True) -> list[BadColumn]:
-    """`problems` has an entry for each row. The list is empty if none has one."""
+    """Return the column with its bad rows, or nothing. `problems` has an entry for each row."""
     bad = {row: problem for row, problem in enumerate(problems) if problem}
     return [BadColumn(name, next(iter(bad.values())), list(bad), fatal=fatal)] if bad else []
 
 
 def missing(name: str, present: Sequence[str], setting: str = "") -> list[BadColumn]:
-    """`setting` chooses the column, where one does."""
+    """Describe a column that the data lacks. `setting` chooses the column, where one does."""
     fix = f"set {setting} to one of them" if setting else f"rename one of them to {quoted([name])}"
     return [BadColumn(name, Reason(f"its columns are {quoted(present)}", fix), is_missing=True)]

@@ -29,7 +29,7 @@ class Filtered:
         return [] if len(self.after) == len(self.before) else list((~self._survives()).nonzero()[0].tolist())
 
     def by_reason(self, reasons: Callable[[Any], Iterable[Reason]]) -> dict[Reason, list[int]]:
-        """`reasons` gets a table of the dropped rows, and gives one for each."""
+        """Group the dropped rows. `reasons` gets a table of them, and gives one for each."""
         groups: dict[Reason, list[int]] = {}
         found = reasons(self.before.select(self.dropped)) if self.dropped else ()
         for row, reason in zip(self.dropped, found, strict=False):
@@ -51,7 +51,7 @@ def too_long(part: str, setting: str, limit: object) -> Reason:
 
 
 def source_rows(filters: list[Filtered], rows: list[int], size: int) -> list[int]:
-    """For a dataset of `size` rows that one filter has left."""
+    """Return the user's numbers for these rows of a dataset of `size` rows, if one filter has made it."""
     known = len(filters) == 1 and filters[0].after is not None and len(filters[0].after) == size
     return filters[0].source_rows(rows) if known else rows
 
@@ -69,7 +69,7 @@ _watches: ContextVar[tuple[_Watch, ...]] = ContextVar("rlguard_filters", default
 
 @contextlib.contextmanager
 def watching(package: str, on_stream_drop: OnStreamDrop | None = None, copied_in: str = "") -> Iterator[list[Filtered]]:
-    """The filters that the package's own code runs inside the block. A user's filter is deliberate.
+    """Collect the filters that the package's own code runs inside the block. A user's filter is deliberate.
 
     `copied_in` names a module that holds a copy of that code.
     """

@@ -9,7 +9,7 @@ from rlguard.output.evidence import decode
 
 
 def table(rows: Any, tokenizer: Any = None) -> Source:
-    """Of a `datasets` table, without the user's transform. Its columns of ids are decoded."""
+    """Return a reader of the table's rows, without the user's transform. It decodes the columns of ids."""
 
     def read(number: int) -> dict[str, Any] | None:
         if not _tables.is_table(rows) or number >= len(rows):
@@ -22,7 +22,7 @@ def table(rows: Any, tokenizer: Any = None) -> Source:
 
 
 def renumbered(rows: Any, own: Sequence[int], numbers: Sequence[int]) -> Source:
-    """For a table whose rows `own` have the `numbers` in the user's data."""
+    """Return a reader for a table whose rows `own` have the `numbers` in the user's data."""
     places, read = dict(zip(numbers, own, strict=True)), table(rows)
     return lambda number: (row := read(places[number])) and {**row, "source_row": number}
 

@@ -29,14 +29,14 @@ def cells(table: Any, column: str) -> Iterator[Any]:
 
 
 def rows_of(table: Any, numbers: Sequence[int], columns: Sequence[str]) -> list[dict[str, Any]]:
-    """Those of the columns that the table has, without the user's transform."""
+    """Return these rows with those of the columns that the table has, without the user's transform."""
     present = [name for name in columns if name in table.column_names]
     plain = table.with_format(None).select_columns(present)
     return [plain[int(number)] if present else {} for number in numbers]
 
 
 def lengths(table: Any, column: str) -> Any:
-    """Of each row's list, as a numpy array."""
+    """Return the length of each row's list, as a numpy array."""
     import numpy as np
     import pyarrow.compute as pc
 
@@ -45,7 +45,7 @@ def lengths(table: Any, column: str) -> Any:
 
 
 def arrays(table: Any, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Each row's token columns, as numpy arrays."""
+    """Return each row's token columns, as numpy arrays."""
     for chunk in _chunks(table, columns):
         values = [chunk[column].to_numpy(zero_copy_only=False) for column in columns]
         yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
@@ -58,7 +58,7 @@ def null_rows(table: Any, column: str) -> list[int]:
 
 
 def positions(table: Any) -> Any:
-    """For each row, its place in the table underneath. A filter shares its input's table, and keeps such a list."""
+    """Return each row's place in the table underneath. A filter shares its input's table, and keeps such a list."""
     import numpy as np
 
     return np.arange(len(table)) if table._indices is None or not len(table) else table._indices.column(0).to_numpy()

@@ -35,7 +35,7 @@ class Pending:
         return bool(self._before)
 
     def check(self, cause: str, fix: str) -> Fault | None:
-        """After the pass. The cause and the fix are for the case that DeepSpeed took an earlier pass for the last."""
+        """Judge the pass that has just ended. `cause` and `fix` apply if DeepSpeed took an earlier one for the last."""
         engine = self._engine
         optimizer, after = engine.optimizer, _held(engine.optimizer)
         lost = {

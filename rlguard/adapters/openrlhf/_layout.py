@@ -76,7 +76,7 @@ class Layout:
 
 
 def trains_on_last_batch(args: Any) -> bool | None:
-    """Whether an episode's incomplete last batch is used. None if that is not known.
+    """Return whether an episode's incomplete last batch is used. None if that is not known.
 
     Only a branch inside `fit` shows it, so this goes by the releases that were run.
     """

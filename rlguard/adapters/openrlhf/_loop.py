@@ -19,13 +19,13 @@ EVAL_METRICS = Target("openrlhf.trainer.ppo_trainer:compute_eval_metrics", "0.9.
 
 
 def is_prompt_set(call: Call) -> bool:
-    """At MAKE_LOADER. Batch inference loads prompts too, but has no engines to count."""
+    """Return whether MAKE_LOADER has got RL's prompts. Batch inference loads prompts too, but has no engines."""
     prompts = any(cls.__name__ == "PromptDataset" for cls in type(call["replay_buffer"]).__mro__)
     return prompts and value(getattr(call.instance, "args", None), "vllm.num_engines") is not None
 
 
 def own_maker(call: Call) -> str:
-    """At MAKE_BATCH: a method of the user's that gets the samples after this."""
+    """Return a method of the user's that gets the samples after MAKE_BATCH, or ''."""
     methods = ("split_rollout_samples", "make_experience", "compute_advantages_and_returns")
     return _callers.first_override(call.instance, methods, "openrlhf")
 
@@ -52,7 +52,7 @@ def step(call: Call) -> int | None:
 
 
 def prompt_set(call: Call) -> Any:
-    """None unless the trainer's process holds it."""
+    """Return the dataset of prompts, or None unless the trainer's process holds it."""
     loaders = (getattr(frame.f_locals.get("self"), "prompts_dataloader", None) for frame in call.callers())
     return next((loader.dataset for loader in loaders if loader is not None), None)
 
@@ -70,7 +70,7 @@ def source_rows(call: Call, prompts: Sequence[str]) -> list[int | None] | None:
 
 
 def prompt_ids(part: Any) -> list[list[int]]:
-    """What comes before each row's first action. The action mask ends where the sequence does."""
+    """Return what comes before each row's first action. The action mask ends where the sequence does."""
     before_mask, prompts = part.sequences.shape[-1] - part.action_mask.shape[-1], []
     for ids, attention, actions in zip(part.sequences, part.attention_mask, part.action_mask, strict=True):
         end = before_mask + next(iter(actions.nonzero().flatten().tolist()), len(actions))
@@ -79,7 +79,7 @@ def prompt_ids(part: Any) -> list[list[int]]:
 
 
 def sample(call: Call, row: int) -> dict[str, Any]:
-    """At MAKE_BATCH, for the evidence."""
+    """Return one of the rows that MAKE_BATCH has got, for the evidence."""
     part, at = [(part, at) for part in call["rollout_samples"] for at in range(len(part.sequences))][row]
     response = part.sequences[at, -part.action_mask.shape[-1] :][part.action_mask[at].bool()]
     (source,) = source_rows(call, part.prompts[at : at + 1]) or [None]

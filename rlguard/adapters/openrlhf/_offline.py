@@ -28,7 +28,7 @@ def ids_in(trainer_class: str, batch: Any) -> list[Any]:
 
 
 def read(trainer_class: str, trainer: Any, batch: Any) -> dict[str, Any]:
-    """The ids, the loss mask and what they teach. Empty for a batch of another form."""
+    """Return the ids, the loss mask and what they teach. Empty for a batch of another form."""
     if not isinstance(batch, (list, tuple)) or len(batch) < (5 if trainer_class in _PAIRS else 3):
         return {}
     sides = [(_rows(batch[at]), _rows(batch[at + 1])) for at in ((0, 2) if trainer_class in _PAIRS else (0,))]

@@ -17,7 +17,9 @@ def bad_columns(
     crashed: bool,
     dropped: Collection[int] = (),
 ) -> list[BadColumn]:
-    """`columns` maps settings to column names. Those in `strict` must hold messages with a chat template,
+    """Find the columns that OpenRLHF cannot read.
+
+    `columns` maps settings to column names. Those in `strict` must hold messages with a chat template,
     and text without one; OpenRLHF converts the others.
 
     Rows that OpenRLHF dropped itself do no harm. Rows are read one by one only after a crash.

@@ -74,7 +74,7 @@ class ScoredBatch:
         return rewards
 
     def outcome(self) -> dict[str, Any]:
-        """The further fields of a batch that has its advantages."""
+        """Return the further fields of a batch that has its advantages."""
         return {
             "advantages": self.advantages,
             "advantages_before_kl": self.advantages_before_kl,
@@ -98,7 +98,7 @@ class ScoredBatch:
         return [whole - term for whole, term in zip(returns, self._kl_terms, strict=True)]
 
     def zero(self, rows: Sequence[int]) -> Edits:
-        """What the KL term has added stays."""
+        """Take these rows' advantages away, except for what the KL term has added."""
         false = dict(zip(self._places, self.advantages_before_kl() or (), strict=False))
         edits = []
         for at, own in self._by_part(rows).items():

@@ -68,7 +68,7 @@ def _is_tail(ids: list[int], whole: list[int]) -> bool:
 
 
 def _rollouts(samples: list[Any]) -> Iterator[tuple[list[int], list[int], list[bool]]]:
-    """Each prompt and response, and the response's mask. The action mask ends where the sequence does."""
+    """Return each prompt and response, and the response's mask. The action mask ends where the sequence does."""
     for sample in samples:
         for ids, mask in zip(sample.sequences, sample.action_mask, strict=True):
             counted = mask.nonzero().flatten().tolist() or [len(mask)]

@@ -25,7 +25,7 @@ _FUNCTION = "the reward function or server"
     run_of=instance,
 )
 def group(call: Call) -> HookBody:
-    """After any executor of the user's, and outside OpenRLHF's `except`, so an error here reaches the trainer."""
+    """This hook lies outside any executor and OpenRLHF's `except`, so an error from here reaches the trainer."""
     call.notes.update(failures=[], failed=[], answers=[])
     yield RUN
     unscored = any(response.get("reward") is None for response in call.result)

@@ -70,7 +70,7 @@ def gradient_accumulation(call: Call) -> HookBody:
     run_of=instance,
 )
 def untrained_policy(call: Call) -> HookBody:
-    """How much a filter keeps shows only in the end. The engine's count is the same on every rank."""
+    """Only the end shows how much a filter has kept. The engine's count is the same on every rank."""
     engine, args = call.instance.actor.model, call.instance.strategy.args
     meant_to_train = value(args, "train.num_episodes") and value(args, "critic.freezing_steps") < 0
     if engine.global_steps == 0 and meant_to_train and value(args, "algo.dynamic_filtering_enable"):

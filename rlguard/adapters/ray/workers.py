@@ -33,7 +33,7 @@ def forward_settings(call: Call) -> HookBody:
 
 @guard("ray:init")
 def join_the_job(call: Call) -> HookBody:
-    """What the launcher has said and found so far, its workers need not say again, and its metrics must count."""
+    """Tell the job what the launcher has said and found, so that no worker repeats it and the metrics count it."""
     yield RUN
     CHANNEL.carry_over(log.notices())
     dashboard.share(CHANNEL)

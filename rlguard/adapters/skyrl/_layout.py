@@ -23,7 +23,7 @@ AGENT_LOOP = both("generators.skyrl_gym_generator:SkyRLGymGenerator.agent_loop")
 
 
 def module(call: Call, name: str) -> Any:
-    """None unless it has been imported."""
+    """Return one of SkyRL's modules, or None unless it has been imported."""
     return sys.modules.get(f"{'skyrl.train' if call.target.package == 'skyrl' else 'skyrl_train'}.{name}")
 
 

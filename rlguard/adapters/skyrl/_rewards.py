@@ -7,12 +7,12 @@ from rlguard.rules.rewards import malformed_reward
 
 
 def is_valid(reward: Any) -> bool:
-    """One number, or a plain list with one for each token."""
+    """Return whether it is one number, or a plain list with one for each token."""
     return all(map(malformed_reward.is_number, reward if isinstance(reward, list) else [reward]))
 
 
 def totals(rewards: Any) -> list[float] | None:
-    """None if a reward is malformed."""
+    """Return each response's whole reward, or None if one is malformed."""
     try:
         if any(getattr(reward, "ndim", 0) for reward in rewards):
             return None

@@ -103,7 +103,7 @@ class ScoredBatch:
         return [values[row] for row in self._rows]
 
     def _whole_groups(self, rows: Sequence[int]) -> list[int]:
-        """With all their steps, and with padding rows that are copies of a spoiled row."""
+        """Return these groups' rows with all their steps, and the padding rows that are copies of a spoiled row."""
         uids = {self._uids[self._rows[row]] for row in rows}
         padding = range(self._size, len(self._uids))
         copies = [row for row in padding if not self._data["rewards"][row].isfinite().all()]

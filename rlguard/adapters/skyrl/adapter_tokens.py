@@ -40,7 +40,7 @@ def first_batches(call: Call) -> None:
 
 @guard(*both("trainer:RayPPOTrainer.__init__"), emits=[TrainingSet], reads=["train_dataset"], run_of=instance)
 def training_set(call: Call) -> None:
-    """Before the models are built."""
+    """Give the rows before the models are built, so that `max_loss` stops the run early."""
     if isinstance(dataset := call["train_dataset"], Sized):
         call.emit(TrainingSet(rows=call.run_of(dataset).census.count(len(dataset))))
 

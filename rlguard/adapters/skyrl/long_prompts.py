@@ -32,7 +32,7 @@ def agent_loop(call: Call) -> HookBody:
 
 @agent_loop.also(*both("trainer:RayPPOTrainer.train"), subclasses=True)
 def train(call: Call) -> HookBody:
-    """As the outer call, it gives the datasets, which the generator does not know."""
+    """Remember the trainer, because the generator does not know its datasets."""
     yield RUN
 
 

@@ -72,7 +72,7 @@ def _merging_restores(call: Call, output: Any, uids: Sequence[str]) -> bool:
 
 
 def _consecutive_groups(call: Call, output: Any, uids: Sequence[str]) -> list[list[int]]:
-    """Empty unless the rows fall into whole groups, each of one prompt."""
+    """Return the rows of each group, or nothing unless they fall into whole groups of one prompt each."""
     last_steps = output.get("is_last_step") or [True] * len(uids)
     samples = call["sampling_config"]["n_samples_per_prompt"]
     ends = [row + 1 for row, last in enumerate(last_steps) if last][samples - 1 :: samples]
@@ -82,7 +82,7 @@ def _consecutive_groups(call: Call, output: Any, uids: Sequence[str]) -> list[li
 
 
 def _check_ids(call: Call, output: Any, uids: Sequence[str], chosen: list[list[int]]) -> Fault | None:
-    """`chosen` has the rows of `output` for each group of the batch."""
+    """Find groups that share an id. `chosen` has the rows of `output` for each group of the batch."""
 
     def rename(unique: list[str]) -> Edits:
         utils = module(call, "generators.utils")

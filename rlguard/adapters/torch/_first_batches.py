@@ -23,7 +23,7 @@ class FirstBatches:
         return first
 
     def count(self, rows: int) -> bool:
-        """True if it is the last. One that cannot be read counts as a row, so that the looking ends."""
+        """Count a batch, and return whether it is the last. An unreadable one counts as a row, so the looking ends."""
         self._batches, self._rows = self._batches + 1, self._rows + max(rows, 1)
         self.done = self._batches >= BATCHES and self._rows >= ROWS
         return self.done
@@ -52,7 +52,7 @@ def unpacked(rows: Sequence[list[Any]], positions: Sequence[list[int]]) -> list[
 
 
 def joined(prompts: Sequence[Sequence[int]], responses: Sequence[Sequence[int]], masks: Any = None) -> dict[str, Any]:
-    """The ids and the loss mask of rollouts. Without `masks`, all of a response counts."""
+    """Return the ids and the loss mask of rollouts. Without `masks`, all of a response counts."""
     masks = masks or [[True] * len(response) for response in responses[:MOST_ROWS]]
     rows = list(zip(prompts[:MOST_ROWS], responses, masks, strict=False))
     return {

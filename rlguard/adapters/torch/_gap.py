@@ -11,7 +11,7 @@ def between(engine: Any, trainer: Any, mask: Any) -> dict[str, float | None]:
 
 
 def of_differences(differences: Any) -> dict[str, float | None]:
-    """None if both are one and the same, as where a trainer takes the engine's log-probs for its own."""
+    """Return both gaps. The absolute one is None where a trainer takes the engine's log-probs for its own."""
     differences = differences.float()
     absolute = float(differences.abs().mean())
     return {"log_prob_gap": float(differences.mean()), "absolute_gap": absolute or None}

@@ -16,7 +16,7 @@ def no_rows(call: Call) -> Fault:
 
 
 def mixed_dtypes(call: Call, parameter: str, outcome: Callable[[Sequence[Any]], Any]) -> HookBody:
-    """`outcome` gives the dtype that the function would return for some rows."""
+    """Check rows of differing types. `outcome` gives the dtype that the function would return for some rows."""
     import torch
 
     rows = call[parameter]
@@ -26,7 +26,7 @@ def mixed_dtypes(call: Call, parameter: str, outcome: Callable[[Sequence[Any]], 
 
 
 def one_dtype(rows: Sequence[Any]) -> bool:
-    """The whole cost on a healthy batch."""
+    """Return whether all rows have one type. That is all that a healthy batch costs."""
     try:
         dtype = rows[0].dtype
         for row in rows:

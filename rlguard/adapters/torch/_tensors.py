@@ -82,7 +82,7 @@ def _listed(optimizer: Any, model: Any) -> Iterator[tuple[int | str, str, Any, b
 
 
 def _saved_by(model: Any) -> Iterator[tuple[str, Any]]:
-    """`state_dict()` would run hooks, and gather shards."""
+    """Give the tensors that a save would hold. `state_dict()` would run hooks, and gather shards."""
     yield from model.named_parameters()
     for prefix, module in model.named_modules():
         for name, buffer in module._buffers.items():

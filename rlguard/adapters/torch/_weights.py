@@ -73,7 +73,10 @@ def extremes(parts: Sequence[Any]) -> list[float]:
 
 
 def gradient_norm(tensors: Sequence[Any]) -> Any:
-    """None if there is no gradient, or if it is sharded, as this rank's norm is then its own."""
+    """Return the gradient's norm.
+
+    It is None without a gradient, and for a sharded one, of which this rank has a part.
+    """
     import torch
 
     gradients = [each.grad for each in tensors if each.grad is not None]
@@ -83,7 +86,7 @@ def gradient_norm(tensors: Sequence[Any]) -> Any:
 
 
 def gradient_faults(tensors: Sequence[Any]) -> tuple[bool, bool, bool]:
-    """Whether this rank's part of it is unreadable, has a value that is not finite, and has no finite norm."""
+    """Return whether this rank's part of it is unreadable, has a value that is not finite, and has no finite norm."""
     parts = [readable(each.grad) for each in tensors if each.grad is not None]
     if any(each is None for each in parts):
         return True, False, False
@@ -98,7 +101,7 @@ def stacked(scalars: Sequence[Any]) -> Any:
 
 
 def to_host(numbers: Sequence[Any]) -> list[float]:
-    """Tensors of one value, and plain numbers. All those of a GPU are fetched with one sync."""
+    """Return tensors of one value, and plain numbers, as floats. All those of a GPU are fetched with one sync."""
     for each in numbers:
         if not getattr(each, "is_cpu", True):
             break
@@ -140,7 +143,7 @@ class Sample:
         self._rates = [group["lr"] for group, _ in self._chosen]
 
     def compare(self) -> Any:
-        """After the update: how far they went along it, and how far they should have, both times its length."""
+        """Return how far the weights went along the update, and how far they should have, both times its length."""
         sums = []
         for (group, weight), before, rate in zip(self._chosen, self._before, self._rates, strict=True):
             if state := self._optimizer.state.get(weight):

@@ -25,7 +25,7 @@ def loader(framework: str) -> Target:
 
 
 def fields(model: Any, processor: Any, batch: Any, *, as_it_is: bool) -> dict[str, Any]:
-    """Of a Tokens. Not `as_it_is` if the ids may change on their way to the model, or lose their padding."""
+    """Return the model's fields of a Tokens. The ids are not `as_it_is` if they may yet change or lose padding."""
     model, tokenizer = innermost(model), _vocabulary.tokenizer_in(processor)
     if model is None or tokenizer is None:
         return {}
@@ -40,7 +40,7 @@ def fields(model: Any, processor: Any, batch: Any, *, as_it_is: bool) -> dict[st
 
 
 def innermost(model: Any) -> Any:
-    """The model of transformers' inside any wrappers, or None."""
+    """Return the model of transformers' inside any wrappers, or None."""
     from transformers import PreTrainedModel
 
     modules = model.modules() if hasattr(model, "modules") else ()
@@ -60,7 +60,7 @@ def size(model: Any) -> int | None:
 
 
 def beyond(model: Any, batch: Any, rows: int | None) -> list[int]:
-    """A multimodal model replaces the placeholders that its config names before it looks them up."""
+    """Return the ids that have no row. A multimodal model replaces the placeholders that its config names."""
     found = {each for ids in _ids_in(batch) if rows and int(ids.max()) >= rows for each in ids[ids >= rows].tolist()}
     settings = vars(model.config).items() if found else ()
     placeholder = re.compile(r"(?!pad_|bos_|eos_).*_token_(id|index)")
@@ -75,7 +75,7 @@ class LateIds:
         self._batches: deque[list[Any]] = deque(maxlen=ahead + 1)
 
     def see(self, batch: Any) -> None:
-        """Of a mapping, only the ids are kept."""
+        """Keep the batch. Of a mapping, only the ids are kept."""
         if hasattr(batch, "keys"):
             batch = [batch[name] for name in batch.keys() if "input_ids" in str(name)]  # noqa: SIM118
         self._batches.append(batch)
@@ -96,14 +96,14 @@ def is_index_error(error: Exception | None) -> bool:
 
 
 def _configured_size(model: Any) -> int:
-    """0 if the config has no vocabulary, or several."""
+    """Return the config's vocabulary size, or 0 if it has none or several."""
     with signals.suppress(AttributeError, ValueError):
         return int(model.config.get_text_config().vocab_size or 0)
     return 0
 
 
 def _is_frozen(model: Any) -> bool:
-    """Whether the input embedding has weights of its own, and none is trained."""
+    """Return whether the input embedding has weights of its own, and none is trained."""
     parameters = list(model.get_input_embeddings().parameters())
     return bool(parameters) and not any(each.requires_grad for each in parameters)
 

@@ -25,7 +25,7 @@ def loaders(framework: str) -> tuple[Target, Target]:
 
 
 def note_loading(call: Call) -> None:
-    """After one of the `loaders` has run."""
+    """Remember a head that one of the `loaders` has just made up."""
     model, result = call["model"], call.result
     if hasattr(result, "missing_keys"):
         missing, unexpected, mismatched = result.missing_keys, result.unexpected_keys, result.mismatched_keys
@@ -40,7 +40,7 @@ def note_loading(call: Call) -> None:
 
 
 def describe(call: Call, wrapped: Any, *, in_training: bool, just_loaded: bool = False) -> Head | None:
-    """None if the model has no head of a kind that is known."""
+    """Describe the model's head, or return None if it has none of a kind that is known."""
     model = next((each for each in wrapped.modules() if _name_in(each)), None)
     if model is None:
         return None
@@ -72,7 +72,7 @@ def _first_values(head: Any) -> list[float]:
 
 
 def _is_same(before: list[float], now: list[float]) -> bool:
-    """Up to a cast to half precision."""
+    """Return whether the values are equal, apart from a cast to half precision."""
     return 0 < len(before) == len(now) and all(
         abs(a - b) <= abs(a) / 100 + 1e-6 for a, b in zip(before, now, strict=True)
     )

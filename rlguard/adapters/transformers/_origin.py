@@ -38,7 +38,7 @@ _OPERANDS = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasc
 
 
 def kinds(cls: type) -> list[str]:
-    """Its own and its ancestors', nearest first."""
+    """Return the kinds of TRL trainer that the class and its ancestors are, nearest first."""
     return [kind for each in cls.__mro__ if (kind := _own_kind(each))]
 
 
@@ -53,24 +53,24 @@ def is_trl(trainer: object) -> bool:
 
 
 def copys_module(trainer: object) -> str:
-    """'' unless the trainer is a copy."""
+    """Return the module of the copy from which the trainer derives, or ''."""
     return copy.__module__ if (copy := _copy_behind(trainer)) else ""
 
 
 def is_helper(trainer: object, function: Any, *starts: str) -> bool:
-    """Whether it is a function of TRL's, or of the copy's, whose name starts in one of these ways."""
+    """Return whether it is a function of TRL's, or of the copy's, whose name starts in one of these ways."""
     home = wrappers.home(function)
     known = home.startswith("trl.") or (home and home == copys_module(trainer))
     return bool(known) and function.__name__.startswith(starts)
 
 
 def users_code(trainer: object, *names: str) -> str:
-    """The first of these methods that is the user's, or ''."""
+    """Return the first of these methods that is the user's, or ''."""
     return next((name for name in names if not is_stock(trainer, name)), "")
 
 
 def own_callback(trainer: Any, *events: str) -> str:
-    """The first of these events that a callback of the user's acts on, or ''."""
+    """Return the first of these events that a callback of the user's acts on, or ''."""
     classes: list[Any] = [type(each) for each in trainer.callback_handler.callbacks]
     return next((event for event in events for cls in classes if _acts_on(cls, event)), "")
 
@@ -93,7 +93,7 @@ def is_stock(trainer: object, name: str) -> bool:
 
 
 def is_trls_frame(trainer: object, name: str, frame: FrameType | None) -> bool:
-    """Whether the frame runs TRL's own code for that method, whatever a subclass has put around it."""
+    """Return whether the frame runs TRL's own code for that method, whatever a subclass has put around it."""
     home = frame.f_globals.get("__name__", "") if frame else ""
     if home.partition(".")[0] == "trl" or _UNSLOTH.fullmatch(home):
         return True
@@ -135,7 +135,7 @@ def _trls_class(name: str) -> type | None:
 
 @functools.lru_cache(maxsize=256)
 def _outline(code: CodeType) -> tuple[object, ...]:
-    """What the code does, without its layout, comments and docstring, or the name of its class."""
+    """Return what the code does, without its layout, comments and docstring, or the name of its class."""
     operands = [step.argval for step in dis.get_instructions(code) if step.opcode in _OPERANDS]
     return tuple(
         _outline(each) if isinstance(each, CodeType) else each

@@ -14,7 +14,7 @@ _CLEANING = {"replace", "strip", "lstrip", "rstrip", "removeprefix", "removesuff
 
 
 def special_tokens(function: Any, tokenizer: Any) -> dict[int, str]:
-    """By id, without those that only end a text."""
+    """Return the special tokens that the function names, by id, without those that only end a text."""
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     ending = {getattr(tokenizer, f"{name}_token", None) for name in ("eos", "pad")}
     added = getattr(tokenizer, "added_tokens_decoder", {})

@@ -13,12 +13,12 @@ _SAMPLED = 16
 
 
 def sample(size: int) -> list[int]:
-    """Spread evenly, as the data may be sorted or come from several sources."""
+    """Return the rows to try. They are spread evenly, as the data may be sorted or come from several sources."""
     return sorted({number * (size - 1) // (_SAMPLED - 1) for number in range(_SAMPLED)}) if size else []
 
 
 def answers_in(cell: Any) -> list[str]:
-    """A text, or what the assistant says in a list of messages."""
+    """Return a text, or what the assistant says in a list of messages."""
     if isinstance(cell, str):
         return [cell]
     messages = [each for each in cell if isinstance(each, Mapping)] if isinstance(cell, list) else []
@@ -28,7 +28,7 @@ def answers_in(cell: Any) -> list[str]:
 
 
 def has_answer(tokenizer: Any, text: str) -> bool:
-    """Whether the text holds a turn of the assistant's, as the chat template writes one."""
+    """Return whether the text holds a turn of the assistant's, as the chat template writes one."""
     bare, prompt, whole = _renderings(tokenizer)
     header = prompt[len(bare) : _shared(prompt, whole)].strip() if prompt.startswith(bare) else ""
     # Mistral's kind has no header. There the question's closing mark shows that an answer follows.
@@ -44,12 +44,12 @@ def why_answers_start_late(tokenizer: Any, otherwise: Reason, **options: Any) ->
 
 
 def _shared(one: str, other: str) -> int:
-    """The length of their common start."""
+    """Return the length of the two texts' common start."""
     return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def _renderings(tokenizer: Any, **options: Any) -> tuple[str, str, str]:
-    """A question alone, with the generation prompt, and with its answer. Empty if there is no such template."""
+    """Return a question alone, with the generation prompt, and with its answer. Empty if there is no such template."""
     with signals.suppress(Exception):
         bare, prompt, whole = (
             str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=prompting, **options))

@@ -7,13 +7,13 @@ from typing import Any
 
 
 def tokenizer_in(processor: Any) -> Any:
-    """None if it has none."""
+    """Return the processor's tokenizer, or None if it has none."""
     tokenizer = processor if hasattr(processor, "added_tokens_decoder") else getattr(processor, "tokenizer", None)
     return tokenizer if hasattr(tokenizer, "added_tokens_decoder") else None
 
 
 def fields(processor: Any, generation_config: Any = None) -> dict[str, Any]:
-    """Of a Tokens. Without the model's generation config, its stop tokens are unknown."""
+    """Return the tokenizer's fields of a Tokens. The stop tokens are known only with a generation config."""
     if (tokenizer := tokenizer_in(processor)) is None:
         return {}
     return {

@@ -26,7 +26,7 @@ def _nothing_to_add(_: object, outer: Any) -> bool:
 
 @training.also("transformers.trainer:Trainer.log", reads=["logs"], inner=True, fast_path=_nothing_to_add)
 def log(call: Call) -> HookBody:
-    """In place, as the trainer counts on its own additions to that dict. An evaluation's metrics stay as they are."""
+    """Add the counts in place, as the trainer counts on its own additions. An evaluation's metrics stay."""
     logs = call["logs"]
     is_training = call.outer and call.outer.instance is call.instance and ("loss" in logs or "train_loss" in logs)
     if is_training and (counts := dashboard.metrics(call.run.channel)):

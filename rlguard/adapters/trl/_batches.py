@@ -11,7 +11,7 @@ Rows = tuple[list[list[int]], list[list[bool]] | None]
 
 
 def supervised(batch: Mapping[str, Any], pad_id: int | None) -> tuple[Rows, bool] | None:
-    """With whether the labels are the ids themselves, and not shifted or of another kind."""
+    """Return the rows, and whether their labels are the ids themselves, not shifted or of another kind."""
     ids, labels = batch.get("input_ids"), batch.get("labels")
     if not (is_ids(ids) and is_ids(labels) and ids.shape == labels.shape):  # type: ignore[union-attr]
         return None

@@ -39,7 +39,7 @@ class Collation:
         return ("labels" in row or "input_ids" in row) and not self.mask(row)[self.window][self.unpredicted :].any()
 
     def mask(self, row: Mapping[str, Any]) -> Any:
-        """Before any cut."""
+        """Return which of the row's tokens count in the loss, before any cut."""
         import numpy as np
 
         counts = np.asarray(row["labels" if "labels" in row else "input_ids"]) != IGNORED

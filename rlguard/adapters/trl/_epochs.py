@@ -13,12 +13,12 @@ def steps_in_one(args: Any, rows: int) -> int:
 
 
 def would_grow(args: Any, rows: int, fewer: int) -> bool:
-    """Whether a fixed max_steps would pass over the data more often, if it had `fewer` rows."""
+    """Return whether a fixed max_steps would pass over the data more often, if it had `fewer` rows."""
     return bool(steps_in_one(args, fewer) < min(args.max_steps, steps_in_one(args, rows)))
 
 
 def fit(args: Any, rows: int, state_file: Path) -> bool:
-    """Whether a run on so many rows would be at the checkpoint's epoch after the checkpoint's step."""
+    """Return whether a run on so many rows would be at the checkpoint's epoch after the checkpoint's step."""
     with signals.suppress(ValueError, KeyError):  # the trainer is about to report a file that is torn
         state, batches = json.loads(state_file.read_bytes()), _batches(args, rows)
         epochs, steps = divmod(state["global_step"], steps_in_one(args, rows))

@@ -45,7 +45,7 @@ class GenerationBatch:
         self._weights: list[float] = []
 
     def glance(self, by_function: Any) -> object:
-        """At the rewards, as they are returned."""
+        """Read the rewards as they are returned, and ask for the hook if one is not finite."""
         frame: FrameType | None = sys._getframe(1)
         all_trls = True
         while frame is not None:
@@ -148,7 +148,7 @@ class GenerationBatch:
 
     @functools.cached_property
     def _has_trls_advantages(self) -> bool:
-        """Whether TRL's own code made them, and a subclass around it has passed them on as they were."""
+        """Return whether TRL's own code made them, and a subclass around it has passed them on as they were."""
         if self.announced and self.frame:
             return True
         everyones, local = self.variable("all_process_advantages"), self._local_advantages()

@@ -11,7 +11,7 @@ _THINK = "<think>"
 
 
 def find(trainer: Any, names: Sequence[str], ids: Any, completions: Any, prompts: Any) -> dict[str, Hidden]:
-    """`ids` and `completions` are this rank's, the second as the functions got them. `prompts` are padded ids."""
+    """Return what is hidden, by function. `ids`, `completions` and the padded `prompts` are this rank's."""
     written, given, found = {each for row in ids or () for each in row}, repr(completions), {}
     for name, function in zip(names, trainer.reward_funcs, strict=False):
         tokens = _reward_code.special_tokens(function, trainer.processing_class)

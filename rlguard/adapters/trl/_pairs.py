@@ -25,7 +25,7 @@ class Truncation:
     """Up to 0.28, DPO also cuts each answer while it builds the dataset."""
 
     def reason(self, row: Mapping[str, Any]) -> Reason | None:
-        """None unless the model would see the same tokens twice."""
+        """Return why the model would see the same tokens twice, or None if it would not."""
         import numpy as np
 
         columns = columns_in(row)

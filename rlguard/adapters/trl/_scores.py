@@ -9,7 +9,7 @@ from rlguard.adapters.datasets import _tables
 
 
 def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> dict[str, Any]:
-    """`scorer` is the trainer, or AsyncGRPO's rollout loop."""
+    """Return the rewards' fields. `scorer` is the trainer, or AsyncGRPO's rollout loop."""
     rewards, unscored = [sum(map(operator.mul, row, weights)) for row in by_row], [False] * len(by_row)
     if math.isnan(sum(rewards)):
         unscored = [all(map(math.isnan, row)) for row in by_row]
@@ -27,7 +27,7 @@ def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> 
 
 
 def unscored(by_function: Any, rows: Sequence[int]) -> Any:
-    """With None for every function, TRL gives a whole group no advantage."""
+    """Return the scores with NaN in these rows, for which TRL gives a whole group no advantage."""
     copy = by_function.clone()
     copy[list(rows)] = math.nan
     return copy
@@ -52,7 +52,7 @@ def source_rows(table: Any, prompts: Sequence[Any], memory: dict[str, Any]) -> l
 
 
 def _nansum(row: Sequence[float], weights: Sequence[float]) -> float:
-    """As in TRL, a weight of 0 makes an infinity count for nothing."""
+    """Add up a row's scores as TRL does, where a weight of 0 makes an infinity count for nothing."""
     return sum(part for part in map(operator.mul, row, weights) if not math.isnan(part))
 
 

@@ -47,7 +47,7 @@ def watching_filters(
 
 
 def of(trainer: Any, filters: Sequence[Filtered]) -> list[Split]:
-    """`filters` are those that TRL ran meanwhile: one for each table, in this order, or none."""
+    """Return the trainer's datasets. TRL has run the `filters` meanwhile: one for each table in order, or none."""
     splits = labelled(getattr(trainer, "train_dataset", None), getattr(trainer, "eval_dataset", None))
     tables = [split for split in splits if _tables.is_table(split.dataset)]
     sizes = [None if each.after is None else len(each.after) for each in filters]
@@ -71,7 +71,7 @@ def is_plain_table(dataset: Any) -> bool:
 
 
 def own_collator(trainer: Any) -> str:
-    """'collator' if that is not TRL's, and otherwise ''."""
+    """Return 'collator' if that is not TRL's, and otherwise ''."""
     collator, copied_in = trainer.data_collator, _origin.copys_module(trainer)
     if copied_in and type(collator).__module__ == copied_in and type(collator).__name__.startswith("DataCollatorFor"):
         return ""

@@ -13,7 +13,7 @@ def group_trainers(method: str, since: str | None = None, through: str | None = 
 
 
 def moved(module: str, name: str, method: str) -> tuple[Target, Target]:
-    """A trainer that went to trl.experimental in 0.26."""
+    """Return both places of a trainer that went to trl.experimental in 0.26."""
     attribute = f"{module}_trainer:{name}Trainer.{method}"
     return Target(f"trl.trainer.{attribute}", "0.23", through="0.23.1"), Target(
         f"trl.experimental.{module}.{attribute}", "0.26"

@@ -85,7 +85,7 @@ def checkpoint(call: Call) -> HookBody:
 
 
 def _resumed_state(call: Call) -> Path | None:
-    """None also if there is no such checkpoint, which the trainer is about to report."""
+    """Return the state file of the checkpoint to resume from. The trainer itself reports one that is missing."""
     from transformers.trainer import TRAINER_STATE_NAME, get_last_checkpoint
 
     folder, output = call["resume_from_checkpoint"], call.instance.args.output_dir

@@ -62,7 +62,7 @@ def _makes_own_prompts(call: Call) -> bool:
 
 
 def _columns(call: Call, present: list[str]) -> list[str]:
-    """Those that the trainer reads, whether or not they are there."""
+    """Return the columns that the trainer reads, whether or not they are there."""
     name, args = call.target.class_name, call["args"]
     prompt = ["prompt"] if "prompt" in present else []
     if name in _ONLINE:

@@ -135,7 +135,7 @@ class Layout:
         return int(max(self._get(f"{place}.ulysses_sequence_parallel_size") or 1 for place in places))
 
     def _model_ways(self, model: str) -> int | None:
-        """The GPUs that share one row. None for an engine whose layout is unknown."""
+        """Return the GPUs that share one row. None for an engine whose layout is unknown."""
         if self._strategy(model) == "megatron":
             ways = (self._get(f"{model}.megatron.{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline"))
             return self._sequence_ways(model) * int(math.prod(ways))

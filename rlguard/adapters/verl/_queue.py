@@ -42,7 +42,7 @@ def extra_infos(batch: Any) -> dict[str, Any]:
 
 
 def cells(batch: Any, name: str, keys: list[str] | None = None) -> list[Any] | None:
-    """One column, in the order of these keys or of all the batch's."""
+    """Return one column, in the order of these keys or of all the batch's."""
     with signals.suppress(Exception):  # an agent loop of the user's need not fill it
         column = _Columns(batch, keys).fetch(name).pop(name)
         return [row.tolist() for row in column.unbind()] if getattr(column, "is_nested", False) else column.tolist()

@@ -16,7 +16,7 @@ def in_batch(call: Call, row: int) -> dict[str, Any]:
 
 
 def of_agent_loop(call: Call, row: int) -> dict[str, Any]:
-    """Of those that a worker is about to stack."""
+    """Return one of the rows that a worker is about to stack."""
     output, tokenizer = call["inputs"][row], getattr(call.instance, "tokenizer", None)
     return _decoded(tokenizer, output.prompt_ids[0], output.response_ids[0], output.attention_mask[0])
 

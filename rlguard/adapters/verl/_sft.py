@@ -29,14 +29,14 @@ def chat(dataset: Any, row: int) -> Any:
 
 
 def with_limit(dataset: Any, tokens: int) -> Any:
-    """A twin that shares the rows, and cuts them elsewhere."""
+    """Return a twin that shares the rows, and cuts them elsewhere."""
     twin = copy.copy(dataset)
     twin.max_length, twin.truncation = tokens, "right"
     return twin
 
 
 def is_surveyed(dataset: Any) -> bool:
-    """Whether its rows are made by verl's own code, which can be asked about any of them beforehand."""
+    """Return whether its rows are made by verl's own code, which can be asked about any of them beforehand."""
     return _callers.derives_from(dataset, "verl") and not _callers.first_override(dataset, _READERS, "verl")
 
 

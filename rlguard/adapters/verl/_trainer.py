@@ -16,7 +16,7 @@ _AFTER_ADVANTAGES = ("_step_once", "_compute_advantage", "_fit_compute_advantage
 
 
 def of(call: Call) -> Any:
-    """None if no trainer made the call."""
+    """Return the trainer that has made the call, or None."""
     if "trainer" not in call.notes:
         call.notes["trainer"] = _find(call)
     return call.notes["trainer"]
@@ -39,7 +39,7 @@ def config_above(call: Call) -> Any:
 
 
 def users_code(call: Call) -> str:
-    """What of the user's comes between the advantages and the gradient, or ''."""
+    """Return what of the user's comes between the advantages and the gradient, or ''."""
     trainer = of(call)
     if not _callers.derives_from(trainer, "verl"):
         return ""
@@ -65,7 +65,7 @@ def uses_queue(config: Any) -> bool:
 
 
 def reads_every_row(call: Call) -> bool:
-    """Whether a dataset is being built for a run that goes through whole epochs."""
+    """Return whether a dataset is being built for a run that goes through whole epochs."""
     config = config_above(call)
     return config is not None and setting(config, "trainer.total_training_steps") is None
 
@@ -82,7 +82,7 @@ def _find(call: Call) -> Any:
 
 
 def _attributes(frame: FrameType) -> dict[str, Any]:
-    """Those of a method's object, read without running its __getattr__."""
+    """Return the attributes of a method's object, without running its __getattr__."""
     return getattr(frame.f_locals.get("self"), "__dict__", {}) if "self" in frame.f_code.co_varnames[:1] else {}
 
 

@@ -36,7 +36,7 @@ def validated_by_trainer(call: Call) -> HookBody:
 
 @guard(*_trainer.LOADERS, emits=[TrainingSet], run_of=instance)
 def training_set(call: Call) -> HookBody:
-    """Before any worker has loaded a model."""
+    """Give the rows before any worker has loaded a model, so that `max_loss` stops the run early."""
     yield RUN
     dataset = getattr(call.instance, "train_dataset", None)
     if isinstance(dataset, Sized) and _callers.has_last_word(call) and not call.instance.config.trainer.get("val_only"):

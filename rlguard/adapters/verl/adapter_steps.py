@@ -21,7 +21,7 @@ _SETUP: dict[str, Any] = {"emits": [Setup]}
 
 
 def _part(call: Call, name: str) -> Any:
-    """Of an engine, a checkpoint manager, or an older actor or critic."""
+    """Return that part of an engine, a checkpoint manager, or an older actor or critic."""
     attributes = vars(call.instance)
     return next((attributes[key] for key in (name, f"actor_{name}", f"critic_{name}") if key in attributes), None)
 

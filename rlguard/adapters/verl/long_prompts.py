@@ -40,7 +40,7 @@ def prompt_set(call: Call) -> HookBody:
         return
 
     def is_too_long(row: int) -> bool:
-        """Without its media and tools, so never longer than the model gets it."""
+        """The prompt is measured without its media and tools, so it is never longer than the model gets it."""
         with signals.suppress(Exception):  # a row that does not render is `malformed-row`
             text = _prompts.rendered(dataset, next(_tables.cells(table.select([row]), dataset.prompt_key)))
             return bool(len(dataset.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) > tokens)
@@ -68,7 +68,7 @@ def prompt_set(call: Call) -> HookBody:
     reads=["prompt_ids"],
 )
 def in_agent_loop(call: Call) -> HookBody:
-    """What a dataset or an agent loop of the user's makes of a row shows only here."""
+    """Only the agent loop shows what a dataset or a loop of the user's makes of a row."""
     yield RUN
     loop, tokens = call.instance, len(call["prompt_ids"])
     if len(call.result) < tokens and not _is_surveyed(loop.dataset_cls, loop.config):

@@ -34,7 +34,7 @@ def loader_state(call: Call) -> HookBody:
 
 
 def _resumed_step(call: Call) -> int:
-    """0 unless the caller is one of verl's whose loop takes its first epoch from that step."""
+    """Return the step after which verl resumes, or 0 unless the caller's loop takes its first epoch from it."""
     owner: Any = _callers.nearest_self(call)
     if not _callers.derives_from(owner, "verl") and not _sft.is_trainer(owner):
         return 0

@@ -57,7 +57,7 @@ def all_scores(call: Call) -> HookBody:
 
 
 def _owners(call: Call, key: str, total: int) -> list[int]:
-    """The rows that gave a value for the key. Empty if that is not known."""
+    """Return the rows that gave a value for the key. Empty if that is not known."""
     if call.target.class_name == _BATCH_MANAGER:
         scores = call.notes.get("scores", ())
         return [row for row, score in enumerate(scores) if isinstance(score, dict) and key in score]

@@ -114,7 +114,7 @@ def _options(dataset: Any, row: int) -> dict[str, Any]:
 
 
 def _whole(dataset: Any, row: int) -> str | None:
-    """None if the template does not render the chat even so."""
+    """Return the chat as the template renders it in one piece, or None if it does not."""
     tools = dataset.tools[row] if getattr(dataset, "tools", None) is not None else None
     with signals.suppress(Exception):
         chat = _sft.chat(dataset, row)

@@ -85,7 +85,7 @@ def _texts(dataset: Any) -> Iterator[Any]:
 
 
 def _unanswered(dataset: Any) -> dict[int, list[str]]:
-    """The rows in which no turn has the role 'assistant', with the roles that they have."""
+    """Return the rows in which no turn has the role 'assistant', with the roles that they have."""
     found = {}
     for row, messages in enumerate(getattr(dataset, "messages", ())):
         if hasattr(messages, "__iter__") and all(isinstance(message, dict) for message in messages):

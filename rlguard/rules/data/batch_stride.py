@@ -68,7 +68,7 @@ def uneven_ranks(batch: str, rows: int, shares: Sequence[int], harm: str, cause:
 
 
 def token_budget(setting: str, budget: int, longest: int, lengths: str, *, ways: int, certain: bool) -> Fault | None:
-    """`ways` is the number of GPUs over which one sequence is spread."""
+    """Check that the longest sequence fits. `ways` is the number of GPUs over which it is spread."""
     if budget * ways >= longest:
         return None
     when = "after the first rollout" if certain else "once a sequence is that long"
@@ -90,7 +90,7 @@ def stride_of(dp_sizes: Mapping[str, int], samples: int) -> int:
 def check(
     prompts: int, dp_sizes: Mapping[str, int], samples: int, *, loss_is_fatal: bool, settings: tuple[str, str, str]
 ) -> Fault | None:
-    """`settings` names the batch size, the mini-batch size and the samples per prompt."""
+    """Check SkyRL's stride. `settings` names the batch size, the mini-batch size and the samples per prompt."""
     stride = stride_of(dp_sizes, samples)
     lost = prompts % stride
     if not lost:

@@ -8,7 +8,7 @@ RULE = Rule("dtype-mismatch", "fix", "batches", "Padding would change the rows' 
 
 
 def check_empty_rows(rows: Sequence[Any], outcome: Any, replace: Callable[[list[Any]], Edits]) -> Fault | None:
-    """`outcome` is the dtype that the padded batch would have."""
+    """Check for empty rows of another type. `outcome` is the dtype that the padded batch would have."""
     wanted = next((row.dtype for row in rows if row.numel()), outcome)
     if any(row.numel() and row.dtype == outcome for row in rows) or _same_kind(wanted, outcome):
         return None

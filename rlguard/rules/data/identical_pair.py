@@ -43,7 +43,7 @@ def check(dataset: Dataset) -> Iterator[Fault]:
 def needed_after_all(
     count: int, cause: str, put_back: Plan, *, teaches: bool = False, fix: str = "none needed"
 ) -> Fault:
-    """For what shows only after the pairs have been dropped."""
+    """Describe a need for the pairs that shows only after they have been dropped."""
     return Fault(
         RULE,
         what=f"{counted(count, 'dropped pair')} " + ("may still teach" if teaches else "must stay in the data"),

@@ -40,7 +40,7 @@ def below_micro_batch(batch: int, micro_batch: int, ranks: int, settings: tuple[
 
 
 def resumed_past_the_end(step: int, last_step: int, dropped: int, *, certain: bool = True) -> Fault:
-    """Not `certain` if the checkpoint may be the last one of a run that dropped the same rows."""
+    """The stop is not `certain` if the checkpoint may be the last one of a run that dropped the same rows."""
     return Fault(
         RULE,
         what=f"the run resumes after step {step}, and has no step left",

@@ -12,14 +12,14 @@ INSTALLED = ", of an installed package"
 
 
 def is_hopeless(failed_steps: int, has_succeeded: bool) -> bool:
-    """Whether to stop after so many steps in a row in which every sample has failed."""
+    """Return whether to stop after so many steps in a row in which every sample has failed."""
     return failed_steps >= (OUTAGE if has_succeeded else 1)
 
 
 def found(
     causes: Sequence[str], size: int | None, effect: str, *, fatal: bool, fix: str = MEND, where: str = ""
 ) -> Fault:
-    """`causes` has one entry for each failed sample. `size` counts those that were tried, if that is known."""
+    """Describe failed samples, with one of the `causes` for each. `size` counts those that were tried, if known."""
     counts = Counter(causes)
     share = f"{len(causes)} of {size} samples" if size else "a sample" if len(causes) == 1 else f"{len(causes)} samples"
     if fix == MEND and all(cause.endswith(INSTALLED) for cause in counts):

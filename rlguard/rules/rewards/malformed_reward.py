@@ -42,7 +42,7 @@ def check_one(reward: Any, source: str, row: int | None = None) -> Fault | None:
 
 
 def check_envelope(returned: Any, key: str, source: str) -> Fault | None:
-    """For a function that must return its rewards under a key."""
+    """Check the answer of a function that must return its rewards under a key."""
     wanted = f"a dict with the key {key!r}"
     if not isinstance(returned, Mapping):
         return _fault(f"got {_kind(returned)}, not {wanted}", (), source, wanted)

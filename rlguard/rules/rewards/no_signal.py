@@ -50,7 +50,7 @@ class History:
         return self.lowest < self.highest and bool(self.flat_means) and statistics.fmean(self.flat_means) >= top
 
     def is_unlikely(self) -> bool:
-        """The chance of so many tied groups in a row, by Laplace's rule of succession."""
+        """Return the chance of so many tied groups in a row, by Laplace's rule of succession."""
         if not self.live:
             return True
         tied, total = self.tied + 1, self.tied + self.live + 2

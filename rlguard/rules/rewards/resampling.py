@@ -19,7 +19,7 @@ def all_tied(prompts: int, keep_sampling: Plan) -> Fault:
 
 
 def check_ids(ids: Sequence[str], rename: Callable[[list[str]], Edits]) -> Fault | None:
-    """`ids` has one entry for each group of the batch, and `rename` gets one that is unique for each."""
+    """Find groups that share an id. `ids` has one for each group, and `rename` gets unique ones."""
     seen: Counter[str] = Counter()
     unique: list[str] = []
     for name in ids:

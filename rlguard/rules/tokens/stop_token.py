@@ -139,7 +139,7 @@ def _never_taught(tokens: Tokens, stops: set[int], sample: _Sample) -> Fault | N
 
 
 def _masked_stop(tokens: Tokens, row: int, stops: set[int]) -> int | None:
-    """One that directly follows tokens which carry loss."""
+    """Return a masked stop token that directly follows tokens which carry loss."""
     assert tokens.loss_mask
     pairs = zip(tokens.ids[row][1:], tokens.loss_mask[row], strict=False)
     return next((each for each, after_loss in pairs if after_loss and each in stops), None)
@@ -168,7 +168,7 @@ def _other_end(tokens: Tokens, rows: Sequence[int]) -> Fault | None:
 
 
 def _closing_token(tokens: Tokens, row: int) -> int | None:
-    """One that a stop token follows at once only closes something within the turn, such as a tool call."""
+    """Return the special token that ends the turn. One that a stop token follows only closes a tool call or such."""
     assert tokens.loss_mask
     ids, taught = tokens.ids[row], [at for at, loss in enumerate(tokens.loss_mask[row]) if loss]
     at = next((at for at in reversed(taught[-_END:]) if ids[at] in tokens.special_tokens), None)
