@@ -443,9 +443,7 @@ class Step(Event):
     absolute_gap: Field[float | None] = Field()
     """Both are those of the latest EngineGap."""
 
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return ("steps",)
+    parts = ("steps",)
 
 
 class EngineGap(Event):

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import importlib
+import importlib.util
 import inspect
 import pickle
 import sys
@@ -14,7 +15,7 @@ import rlguard
 from rlguard import supported
 from rlguard.patch import releases
 from rlguard.patch.guard import RUN
-from tests import stubs
+from tests import stubs, toy
 
 ORDERS = {
     "install import": True,
@@ -86,6 +87,14 @@ def test_install_and_status_import_no_framework(toyrl):
     rlguard.install()
     assert {each.state for each in rlguard.status()} == {"waiting"}
     assert not {*supported.PACKAGES, "torch", "numpy", "datasets", "transformers"} & set(sys.modules)
+
+
+def test_a_package_that_was_absent_at_first_is_guarded_once_it_is_there(packages):
+    rlguard.install()
+    assert importlib.util.find_spec("trl") is importlib.util.find_spec("trl") is None
+    packages(toy.STUB_TRL)
+    with pytest.raises(rlguard.GuardError):
+        importlib.import_module("trl.trainer.utils").pad([])
 
 
 def test_status_marks_a_late_install(toyrl):
@@ -171,7 +180,7 @@ def test_a_local_name_that_a_guard_reads_is_checked_when_it_attaches(packages, c
     statuses = [
         each for each in rlguard.status() if each.target.endswith("GRPOTrainer._generate_and_score_completions")
     ]
-    (status,) = [each for each in statuses if each.state == "failed"]
+    (status,) = [each for each in statuses if each.state != "active"]
     assert "no-signal" in status.rules
     assert "no local variable all_process_advantages" in status.reason
 

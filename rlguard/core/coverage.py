@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rlguard.core import settings
 from rlguard.core.channel import Channel
 from rlguard.core.once import Once
 from rlguard.events import Part
@@ -12,7 +13,7 @@ class Coverage:
     def __init__(self, run: int, channel: Channel) -> None:
         self._run, self._channel = run, channel
         self._once = Once()
-        self._folder: str | None = None
+        """Its keys hold the settings, because new ones may bring a new record, which knows none of this."""
 
     def expect(self, trainer: str, parts: Mapping[Part, str], *, in_this_process: bool) -> None:
         """Note parts that the run has, each with the reason to give if no check ever runs on it.
@@ -20,26 +21,20 @@ class Coverage:
         Unless they are `in_this_process`, a check in any process of the job will do.
         """
         for part, reason in parts.items():
-            if self._is_new(("expects", part)):
+            if self._once.is_new((settings.active, "expects", part)):
                 record.write("part", run=self._run, trainer=trainer, part=part, reason=reason, local=in_this_process)
 
     def checked(self, parts: tuple[Part, ...], rule: str) -> None:
         """Note that the rule has judged data of these parts."""
-        if self._is_new((parts, rule)):
+        if self._once.is_new((settings.active, parts, rule)):
             record.write("checked", run=self._run, parts=parts, rule=rule)
 
     def cannot_watch(self, whose: type, reason: str, *parts: Part) -> None:
         """Say at once what is known to be out of sight. No check of the rest of those parts makes up for it."""
         name = full_name(whose)
-        if self._is_new((name, reason)):
+        if self._once.is_new((settings.active, name, reason)):
             record.write("unwatched", trainer=name, parts=parts, reason=reason)
             log.notice(f"{name} is only partly guarded: {reason}", self._channel)
-
-    def _is_new(self, fact: object) -> bool:
-        if self._folder != (folder := record.folder()):  # a new record knows none of it
-            self._folder = folder
-            self._once.forget()
-        return self._once.is_new(fact)
 
 
 def full_name(cls: type) -> str:

@@ -9,6 +9,8 @@ class Once:
 
     def is_new(self, thing: object) -> bool:
         """Return True the first time that anyone asks about this thing, from whichever thread."""
+        if thing in self._seen:
+            return False
         asker = object()
         return self._seen.setdefault(thing, asker) is asker
 

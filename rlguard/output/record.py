@@ -85,17 +85,17 @@ def settle() -> None:
             _append(file)
 
 
-def folder() -> str | None:
+def _folder() -> str | None:
     return settings.active.log_dir if settings.active else None
 
 
 def _current() -> RecordFile | None:
-    place = folder()
+    place = _folder()
     return _files.get((os.getpid(), place)) if place else None
 
 
 def _open() -> RecordFile | None:
-    if (place := folder()) is None:
+    if (place := _folder()) is None:
         return None
     _files[os.getpid(), place] = RecordFile(os.path.join(place, f"rlguard-{platform.node()}-{_writer()}.jsonl"))
     _write_start()

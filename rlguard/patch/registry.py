@@ -109,7 +109,7 @@ def _lacks(binding: Binding, what: str, reason: str) -> None:
 def _is_namesake(package: str) -> bool:
     """Somebody's own file or folder of that name has none of the framework's targets."""
     module = sys.modules.get(package)
-    if hasattr(module, "__path__") and releases.version(package) is not None:
+    if getattr(module, "__dict__", {}).get("__version__", "") == releases.version(package):
         return False
     targets = [binding.target for binding in bindings_of(package) if not binding.target.framework]
     return module is not None and not any(

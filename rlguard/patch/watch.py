@@ -22,6 +22,7 @@ class ImportWatch:
         self.after = after
         self._searching: set[tuple[int, str]] = set()
         self._unfinished: set[str] = set()
+        self._absent: set[str] = set()
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
@@ -29,6 +30,9 @@ class ImportWatch:
         if self._unfinished:
             self.catch_up()
         if name not in self.names:
+            return None
+        # transformers asks in every step whether DeepSpeed is installed, and a search that fails is made twice.
+        if name in self._absent and sys._getframe(2).f_globals.get("__name__") == "importlib.util":
             return None
         search = (get_ident(), name)
         if search in self._searching:  # another delegating finder, such as wrapt's, is asking back
@@ -39,9 +43,11 @@ class ImportWatch:
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._searching.discard(search)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
+        if spec is None:
+            self._absent.add(name)
+        elif hasattr(spec.loader, "exec_module"):
             spec.loader = _WatchedLoader(spec, self)  # type: ignore[assignment]
-        elif spec is not None:  # a namespace package runs no code
+        else:  # a namespace package runs no code
             contained(self.before, name)
         return spec
 

@@ -77,11 +77,23 @@ class Progress:
         for layer in _weights.layers(self.optimizer()):
             _followed.set(layer, None)
 
+    def take_if_sound(self, norm: Any) -> bool:
+        """Judge and count a step just before its update, in one quick call. Return False if it needs the full path."""
+        if self._due or self._is_measuring():
+            return False
+        norm, *losses = _weights.to_host((norm, *self.losses))
+        if not 0 < norm < math.inf:
+            return False
+        self.losses.clear()
+        self._rates.note(self._basic())
+        self._emit_step(self._steps + 1, norm, sum(losses) if losses else None, {"skipped": False})
+        self.count(norm, skipped=False)
+        return True
+
     def prepare(self) -> None:
         """Call this just before the optimizer's update."""
         self._rates.note(self._basic())
-        measuring = self._full_rate_steps < lost_update.STEPS and self._rates.is_full
-        self._sample = _weights.Sample(self.optimizer()) if measuring and self._half_precision and self._adam else None
+        self._sample = _weights.Sample(self.optimizer()) if self._is_measuring() and self._rates.is_full else None
 
     def before_update(
         self, norms: Sequence[Any], skip: Plan | None, *, has_gradient: bool = False, **fields: Any
@@ -105,7 +117,7 @@ class Progress:
         """Call this just after the update, or in its place."""
         sample, self._sample = self._sample, None
         self._steps += 1
-        self._due = self._is_time_to_look()
+        self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
         if skipped:
             self._skipped += 1
             self._skipped_by_scaler += scaled
@@ -199,8 +211,8 @@ class Progress:
         self._vain_waits = 0 if complete else self._vain_waits + 1
         return sums, complete
 
-    def _is_time_to_look(self) -> bool:
-        return self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
+    def _is_measuring(self) -> bool:
+        return self._full_rate_steps < lost_update.STEPS and bool(self._half_precision) and self._adam
 
     def _read(self, norms: Sequence[Any]) -> tuple[float | None, float | None]:
         """Fetch the norm and the loss with one sync."""

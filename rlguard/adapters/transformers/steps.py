@@ -26,7 +26,8 @@ class _Training:
         self.progress: Progress | None = None
         self.clipped: Any = None
         """The norm that clipping has returned in this step."""
-        self._own_code: tuple[int, str] = (-1, "")
+        self._plain_optimizer: Any = None
+        """It is set while nothing but the trainer's own clipping comes between the backward pass and this optimizer."""
 
     def follow_the_optimizer(self) -> Progress | None:
         """A callback may put another optimizer in its place at any time."""
@@ -50,24 +51,26 @@ class _Training:
             self.progress.losses.append(loss.detach())
         return True
 
-    def norm(self) -> Any:
+    def is_an_ordinary_step(self, optimizer: Any) -> bool:
+        """Take the step on the quick path, if it can be. The full one would slow a small model."""
+        is_plain = optimizer is self._plain_optimizer and self.clipped is not None
+        if is_plain and self.progress and self.progress.take_if_sound(self.clipped):
+            self.clipped = None
+            return True
+        return False
+
+    def norm(self, scaled: bool) -> Any:
         """Return one that all ranks share, or None. It is taken afresh if the user's code may have changed it."""
         trainer, clipped, self.clipped = self.trainer, self.clipped, None
         # Otherwise it was the user who clipped, and perhaps only a part.
         from_trainer = clipped is not None and (trainer.args.max_grad_norm or hasattr(trainer, "_get_grad_norm"))
-        if (not from_trainer or self._code_after_clipping()) and not trainer.is_fsdp_enabled:
+        own_code = _origin.own_callback(trainer, "on_pre_optimizer_step") or _origin.users_code(trainer, *_CLIPPING)
+        self._plain_optimizer = trainer.optimizer if from_trainer and not own_code and not scaled else None
+        if (own_code or not from_trainer) and not trainer.is_fsdp_enabled:
             norm = _weights.gradient_norm(_weights.held_by(trainer.optimizer))
             if norm is not None:
                 return norm
         return clipped if from_trainer else None
-
-    def _code_after_clipping(self) -> str:
-        """The answer is kept until the number of callbacks changes, as finding it would slow a small model."""
-        trainer, callbacks = self.trainer, len(self.trainer.callback_handler.callbacks)
-        if self._own_code[0] != callbacks:
-            found = _origin.own_callback(trainer, "on_pre_optimizer_step") or _origin.users_code(trainer, *_CLIPPING)
-            self._own_code = callbacks, found
-        return self._own_code[1]
 
 
 def _training(outer: Call | None) -> _Training:
@@ -117,14 +120,20 @@ def clipping(call: Call) -> HookBody:
         training.clipped = call.result
 
 
-@train.also(in_accelerate("optimizer:AcceleratedOptimizer.step"), emits=[Step, Weights], inner=True)
+@train.also(
+    in_accelerate("optimizer:AcceleratedOptimizer.step"),
+    emits=[Step, Weights],
+    inner=True,
+    fast_path=lambda args, outer: outer.notes["training"].is_an_ordinary_step(args[0]),
+)
 def update(call: Call) -> HookBody:
     """The trainer drops the gradient afterwards, so to skip a step is to leave this call out."""
     optimizer, training = call.instance, _training(call.outer)
     progress = training.follow_the_optimizer()
     if not progress or training.trainer.optimizer is not optimizer or not optimizer.gradient_state.sync_gradients:
         return
-    scaled, norm = optimizer.scaler is not None and optimizer.scaler.is_enabled(), training.norm()
+    scaled = optimizer.scaler is not None and optimizer.scaler.is_enabled()
+    norm = training.norm(scaled)
     progress.prepare()
     norm, skipped = progress.before_update(
         [] if norm is None else [norm],
