@@ -1,85 +1,71 @@
-"""The pair filter, on generated text of which about 3% collapses at 512 tokens."""
+"""Measures all that the guards add to building a RewardDataset, against reading every pair once."""
 
+import argparse
 import logging
-import random
-import re
-import threading
+import os
+import statistics
+import time
 from pathlib import Path
 
 import datasets
 
+import rlguard
 from integrations import checking, proof
+from integrations.benchmarks import _pairs
 from integrations.benchmarks.ratios import seconds
 from integrations.openrlhf import rig
 
-PAIRS = 20_000
 TOKENIZERS = {proof.SMOL: 0.20, "google-t5/t5-small": 0.75}
+ROUNDS = 3
 
 
-def generated_pairs():
-    draws = random.Random(0)
-    vocabulary = sorted(proof.tokenizer(proof.SMOL).get_vocab().items(), key=lambda entry: entry[1])
-    words = [token[1:] for token, _ in vocabulary if re.fullmatch("\u0120[a-z]{2,}", token)][:3000]
-
-    def text(length):
-        return " " + " ".join(draws.choices(words, k=length)) + "."
-
-    # Most prompts are short, and a few fill the budget.
-    return [
-        rig.pair(
-            text(int(draws.lognormvariate(4, 1.15)) % 2000), text(draws.randint(50, 300)), text(draws.randint(50, 300))
-        )
-        for _ in range(PAIRS)
-    ]
+def cpu_seconds(work):
+    return seconds(work, clock=time.process_time)
 
 
-def private_megabytes():
-    """Without the pages of memory-mapped Arrow files, which the kernel can drop. Linux only."""
-    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def measure_filter(table, tokenizer):
-    """On a warm cache, so that the difference between the two builds is the guards' work alone."""
+def measure(label, rows, name, length):
+    """Build on a warm cache, so that the two builds differ by the guards' work alone."""
+    path = checking.write_jsonl(Path(proof.SCRATCH.name, f"{label}.jsonl"), rows)
+    table = datasets.load_dataset("json", data_files=str(path), split="train", cache_dir=proof.SCRATCH.name)
+    tokenizer, is_chat = proof.tokenizer(name), "prompt" not in rows[0]
+    tokenizer.chat_template = proof.tokenizer(proof.SMOL).chat_template  # T5 has none
+    built, truth, rounds = [], [], []
 
     def build():
-        return rig.pairs(table, 512, tokenizer=tokenizer)
+        built.append(rig.pairs(table, length, tokenizer=tokenizer, chat=is_chat, prompt_key=None if is_chat else "prompt"))
+
+    def read(numbers):
+        truth.extend(rig.is_identical(built[0][row]) for row in numbers)
 
     build()
-    bare_time = seconds(build)
-    samples, done, runs = [private_megabytes()], threading.Event(), []
-
-    def watch():
-        while not done.wait(0.05):
-            samples.append(private_megabytes())
-
-    threading.Thread(target=watch, daemon=True).start()
-    added = seconds(lambda: runs.append(proof.guarded(build))) - bare_time
-    done.set()
-    return added, max(*samples, private_megabytes()) - samples[0], runs[0].result
+    # Each round reads a part of the rows, so that the machine's drift hits both sides alike.
+    for at in range(ROUNDS):
+        reading = cpu_seconds(lambda at=at: read(range(len(rows) * at // ROUNDS, len(rows) * (at + 1) // ROUNDS)))
+        bare = cpu_seconds(build)
+        rlguard.install()
+        rounds.append((reading, cpu_seconds(build) - bare))
+        rlguard.uninstall()
+    reading, added = sum(each for each, _ in rounds), statistics.median(each for _, each in rounds)
+    exact = built[-1].chosens[:] == [text for text, same in zip(built[0].chosens[:], truth, strict=True) if not same]
+    print(
+        f"{name}, {len(rows)} {label}, of which {sum(truth)} collapse: adds {added:.2f} s to {reading:.1f} s of reading, "
+        f"{added / reading:.3f}x; target {TOKENIZERS[name]:.2f}x: "
+        f"{'ok' if added / reading <= TOKENIZERS[name] else 'MISSED'}; exact: {exact}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("chats", nargs="?", help=_pairs.CHATS_HELP)
+    parser.add_argument("--pairs", type=int, default=2000)
+    parser.add_argument("--max-length", type=int, default=512)
+    parser.add_argument("--tokenizer", choices=TOKENIZERS)
+    args = parser.parse_args()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     logging.getLogger("rlguard").setLevel(logging.ERROR)
-    folder = Path(proof.SCRATCH.name)
-    path = str(checking.write_jsonl(folder / "pairs.jsonl", generated_pairs()))
-    small, large = (
-        datasets.load_dataset("json", data_files=[path] * copies, split="train", cache_dir=str(folder))
-        for copies in (1, 10)
-    )
-    for name, target in TOKENIZERS.items():
-        tokenizer = proof.tokenizer(name)
-        bare, truth = rig.pairs(small, 512, tokenizer=tokenizer), []
-        reading = seconds(
-            lambda bare=bare, truth=truth: truth.extend(rig.is_identical(bare[row]) for row in range(PAIRS))
-        )
-        kept = [text for text, identical in zip(bare.chosens[:], truth, strict=True) if not identical]
-        print(f"{name}: {sum(truth)} of {PAIRS} pairs collapse; reading them all takes {reading:.1f} s")
-        for copies, table in ((1, small), (10, large)):
-            added, memory, filtered = measure_filter(table, tokenizer)
-            ratio = added / (reading * copies)
-            exact = len(filtered) == len(kept) * copies and filtered.chosens[-len(kept) :] == kept
-            print(
-                f"  {len(table):>7} pairs: adds {added:.1f} s, {ratio:.3f}x; target {target:.2f}x: "
-                f"{'ok' if ratio <= target else 'MISSED'}; exact: {exact}; extra memory {memory:.0f} MB",
-                flush=True,
-            )
+    datasets.disable_progress_bars()
+    for name in [args.tokenizer] if args.tokenizer else TOKENIZERS:
+        measure("generated pairs", _pairs.generated(args.pairs), name, args.max_length)
+        if args.chats:
+            measure("real chats", _pairs.chats(args.chats, args.pairs), name, args.max_length)

@@ -9,7 +9,7 @@ from rlguard.core import policy
 FITTING_IN_A_ROW = 200
 MOST_TRIED = 2000
 _PER_MESSAGE = 64
-"""Tokens that a chat template is taken to add to a message, at most."""
+"""A chat template is taken to add at most this many tokens to a message."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ def search(sizes: Iterable[int], limit: int, is_too_long: Callable[[int], bool],
 
 
 def most_tokens(value: Any) -> int:
-    """Of a text or of messages. A token has at least one byte, and a tokenizer may put one more in front."""
+    """Bound the tokens of a text or of messages. A token has at least one byte, and one more may be put in front."""
     if isinstance(value, str):
         return 1 + (len(value) if value.isascii() else len(value.encode(errors="replace")))
     if isinstance(value, Mapping):

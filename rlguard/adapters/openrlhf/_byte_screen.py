@@ -1,26 +1,35 @@
 """Decides most pairs without tokenising them, where the tokenizer is a lossless byte-level BPE.
 
-There, every token stands for at least one byte and the tokens spell the text. So two texts that differ
-within their first N bytes differ within their first N tokens. For a later difference, the shared start
-is tokenised once, up to a point where no token can span the cut.
+There, the tokens spell the text, each stands for at least one byte, and none spans the end of a word. So a text has at
+least as many tokens as words, and at most as many as bytes. Where that decides nothing, the start that a pair's sides
+share is tokenised once.
 """
 
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlguard.core import signals
 
 Pairs = dict[int, Sequence[str]]
 
-# GPT-2's split, and the one below of Llama 3 and Qwen, always end a piece between a letter and a space.
-_LAST_CUT = re.compile(rb".*[A-Za-z](?= )", re.DOTALL)
+# A word ends between a printable ASCII character and a space. GPT-2's split, and the one below of Llama 3 and Qwen,
+# always end a piece there.
+_TO_LAST_WORD_END = re.compile(rb".*[!-~](?= )", re.DOTALL)
+_PRINTABLE_AS_A = bytes.maketrans(bytes(range(ord("!"), ord("~") + 1)), b"a" * 94)
 _LLAMA_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _BYTES_PER_TOKEN = 6
 """A generous average. It only limits how much of a shared start is worth tokenising."""
+
+
+class Length(NamedTuple):
+    """The longer side of a pair has between `least` and `most` tokens."""
+
+    least: int
+    most: int
 
 
 class ByteScreen:
@@ -31,7 +40,7 @@ class ByteScreen:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ByteScreen | None":
-        """None if the reasoning above does not hold for this tokenizer."""
+        """Return None if the reasoning above does not hold for this tokenizer."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None or tokenizer.truncation_side != "right" or getattr(tokenizer, "split_special_tokens", False):
             return None
@@ -50,37 +59,48 @@ class ByteScreen:
         normalizers, steps = _steps(backend.normalizer, "normalizers"), _steps(backend.pre_tokenizer, "pretokenizers")
         if any(step["type"] != "NFC" for step in normalizers) or not _keeps_every_byte(steps):
             return None
-        can_cut = _ends_pieces_at_spaces(steps) and not any(re.search("[A-Za-z] ", token.content) for token in added)
+        can_cut = _ends_pieces_at_spaces(steps) and not any(_words(token.content.encode()) for token in added)
         return cls(_unknown_bytes(model), backend.normalizer if normalizers else None, can_cut)
 
-    def sort(self, pairs: Pairs, room: int, encode: Callable[[list[str]], Any]) -> tuple[list[int], Pairs]:
-        """Of pairs of unequal texts: those whose first `room` tokens agree, and those still undecided."""
-        undecided: Pairs = {}
-        starts: dict[int, tuple[str, int]] = {}
+    def measure(self, pairs: Pairs, room: int, encode: Callable[[list[str]], Any]) -> dict[int, Length | None]:
+        """Give None for a pair whose first `room` tokens agree, and leave out a pair for which that is unknown.
+
+        The two texts of each pair must differ.
+        """
+        lengths: dict[int, Length | None] = {}
+        starts: dict[int, tuple[str, int, Length]] = {}
         for row, texts in pairs.items():
             chosen, rejected = texts[0].encode(), texts[1].encode()
             if not (self._is_lossless(texts[0], chosen) and self._is_lossless(texts[1], rejected)):
-                undecided[row] = texts
-            elif chosen[:room] == rejected[:room]:
+                continue
+            if chosen[:room] != rejected[:room]:
+                lengths[row] = self._length(chosen, rejected)
+            elif self._can_cut:
                 shared = _shared_length(chosen, rejected)
-                if cut := self._can_cut and _LAST_CUT.match(chosen, 0, min(shared, _BYTES_PER_TOKEN * room)):
-                    starts[row] = (chosen[: cut.end()].decode(), shared - cut.end())
-                else:
-                    undecided[row] = texts
-        collapsed = []
-        for (row, (_, bytes_after)), ids in zip(
-            starts.items(), encode([start for start, _ in starts.values()]), strict=True
-        ):
-            if len(ids) >= room:
-                collapsed.append(row)
-            elif len(ids) + bytes_after >= room:
-                undecided[row] = pairs[row]
-        return collapsed, undecided
+                if _words(chosen[:shared]) >= room:
+                    lengths[row] = None
+                elif start := _TO_LAST_WORD_END.match(chosen, 0, min(shared, _BYTES_PER_TOKEN * room)):
+                    end = start.end()
+                    starts[row] = (start[0].decode(), shared - end, self._length(chosen[end:], rejected[end:]))
+        counts = map(len, encode([start for start, _, _ in starts.values()]))
+        for (row, (_, shared_bytes_after, rest)), tokens in zip(starts.items(), counts, strict=True):
+            if tokens >= room:
+                lengths[row] = None
+            elif tokens + shared_bytes_after < room:
+                lengths[row] = Length(tokens + rest.least, tokens + rest.most)
+        return lengths
+
+    def _length(self, *texts: bytes) -> Length:
+        return Length(max(map(_words, texts)) if self._can_cut else 0, max(map(len, texts)))
 
     def _is_lossless(self, text: str, encoded: bytes) -> bool:
         if self._unknown_bytes and len(encoded.translate(None, self._unknown_bytes)) < len(encoded):
             return False
         return self._normalizer is None or text.isascii() or self._normalizer.normalize_str(text) == text
+
+
+def _words(text: bytes) -> int:
+    return text.translate(_PRINTABLE_AS_A).count(b"a ")
 
 
 def _always_one_token(eos: str, added: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""A subclass's own items, read from a twin of the dataset, so that the user's object keeps its state."""
+"""Reads a subclass's own items from a twin of the dataset, so that the user's object keeps its state."""
 
 import contextlib
 import copy
@@ -12,7 +12,7 @@ from typing import Any
 from rlguard.core import signals
 
 _SHARED = ("tokenizer", "strategy", "apply_chat_template", "prompts", "chosens", "rejects", "extras")
-"""OpenRLHF's own attributes, which are large, and which reading an item leaves alone."""
+"""These are OpenRLHF's own attributes. They are large, and reading an item leaves them alone."""
 _LIBRARIES = ("openrlhf", "torch", "typing", "builtins")
 _STATELESS = (ModuleType, type, str, bytes, int, float, type(None))
 
@@ -26,7 +26,7 @@ class Twin:
 
     @classmethod
     def of(cls, dataset: Any) -> "Twin | None":
-        """None if the subclass's code can reach state that a twin would share."""
+        """Return None if the subclass's code can reach state that a twin would share."""
         classes = [each for each in type(dataset).__mro__ if each.__module__.partition(".")[0] not in _LIBRARIES]
         members = [value for each in classes for name, value in vars(each).items() if not _is_bookkeeping(name)]
         if not members or not all(map(_is_self_contained, members)):
@@ -58,7 +58,7 @@ def random_state_left_as_found() -> Iterator[None]:
 
 
 def _is_bookkeeping(name: str) -> bool:
-    """Python's own entries, and methods that reading an item never calls."""
+    """Say whether it is one of Python's own entries, or a method that reading an item never calls."""
     return name == "collate_fn" or (name.startswith("__") and name != "__getitem__")
 
 

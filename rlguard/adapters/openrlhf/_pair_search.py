@@ -1,14 +1,19 @@
-"""Finds exactly the rows for which `dataset[i]` has equal ids and masks on both sides, faster than reading each."""
+"""Finds exactly the rows for which `dataset[i]` has equal ids and masks on both sides, faster than reading each.
+
+The same pass shows for many of the other rows whether they are over the length limit.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.openrlhf import _own_items
-from rlguard.adapters.openrlhf._byte_screen import ByteScreen
+from rlguard.adapters.openrlhf._byte_screen import ByteScreen, Length
 from rlguard.adapters.transformers import _vocabulary
 from rlguard.core import signals
+from rlguard.core.owned import Owned
 
 _CHUNK = 256
 _COLUMNS = ("prompts", "chosens", "rejects", "extras")
@@ -22,37 +27,57 @@ class _Unexpected(Exception):
     """This release's __getitem__ does something that the fast search does not model."""
 
 
-class Found(NamedTuple):
-    was_cut: dict[int, bool]
-    """For each identical row, whether its two sides differ in what the length limit cuts off."""
+@dataclass
+class Found:
+    was_cut: dict[int, bool] = field(default_factory=dict)
+    """It says for each identical row whether its two sides differ in what the length limit cuts off."""
     is_final: bool = True
-    """False if a subclass's __getitem__ may serve these rows otherwise."""
+    """It is False if a subclass's __getitem__ may serve these rows otherwise."""
+    too_long: list[int] = field(default_factory=list)
+    """These other rows are sure to be over the limit."""
+    most_tokens: list[int] = field(default_factory=list)
+    """It bounds each of the remaining rows, and has 0 for the rest. It is empty if the rows were read one by one."""
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.was_cut)
+
+
+_found_ahead: Owned[Found | None] = Owned()
+
+
+def search_ahead(dataset: Any) -> Found:
+    """Search now, and keep the result for the next call of `identical_rows`. The dataset must not change meanwhile."""
+    _found_ahead.set(dataset, found := identical_rows(dataset))
+    return found
 
 
 def identical_rows(dataset: Any) -> Found:
+    if found := _found_ahead.get(dataset):
+        _found_ahead.set(dataset, None)
+        return found
     with _vocabulary.left_as_found(dataset.tokenizer):
         if _callers.defined_in(dataset.__getitem__, "openrlhf"):
-            return Found(_search(dataset))
+            return _search(dataset)
         if twin := _own_items.Twin.of(dataset):
             with _own_items.random_state_left_as_found():
-                found = _read_each(twin.dataset)
-                steady = all(_served_identical(twin.dataset, row) for row in found for _ in range(_REREADINGS))
-            return Found(found, steady and not twin.has_changed())
+                rows = _read_each(twin.dataset)
+                steady = all(_served_identical(twin.dataset, row) for row in rows for _ in range(_REREADINGS))
+            return Found(rows, steady and not twin.has_changed())
         # The user's code must not run, so only OpenRLHF's part of the work can be judged.
         stock: Any = next(cls for cls in type(dataset).__mro__ if cls.__module__.startswith("openrlhf."))
         if not _callers.defined_in(stock.__getitem__, "openrlhf"):
-            return Found({})
+            return Found()
         plain = object.__new__(stock)
         vars(plain).update(vars(dataset))
-        return Found(_search(plain), is_final=False)
+        return Found(_search(plain).was_cut, is_final=False)
 
 
-def _search(dataset: Any) -> dict[int, bool]:
+def _search(dataset: Any) -> Found:
     try:
         return _search_in_batches(dataset)
     except _Unexpected as error:
         signals.pass_on(error)
-        return _read_each(dataset)
+        return Found(_read_each(dataset))
 
 
 def _read_each(dataset: Any) -> dict[int, bool]:
@@ -73,40 +98,46 @@ def _served_identical(dataset: Any, row: int) -> bool:
         return False
 
 
-def _search_in_batches(dataset: Any) -> dict[int, bool]:
+def _search_in_batches(dataset: Any) -> Found:
     tokenizer, limit = dataset.tokenizer, dataset.max_length
+    kept = slice(-limit, None) if tokenizer.truncation_side == "left" else slice(limit)
 
     def encode(texts: list[str]) -> Any:
-        options = {"max_length": limit, "truncation": True, "add_special_tokens": False, "return_attention_mask": False}
-        return tokenizer(texts, **options)["input_ids"] if texts else []
+        """Keep one token more than the dataset does, which shows whether a text is over the limit."""
+        options = {"truncation": True, "add_special_tokens": False, "return_attention_mask": False}
+        return tokenizer(texts, max_length=limit + 1, **options)["input_ids"] if texts else []
 
-    screen = ByteScreen.of(tokenizer)
-    found: dict[int, bool] = {}
+    screen, found = ByteScreen.of(tokenizer), Found(most_tokens=[0] * len(dataset.chosens))
     for rows in _chunks(dataset):
         pairs = _texts(dataset, rows)
-        same = {row: False for row, (chosen, rejected) in pairs.items() if chosen == rejected}
-        unsure = {row: pair for row, pair in pairs.items() if pair[0] != pair[1]}
-        if screen:
-            collapsed, unsure = screen.sort(unsure, limit - 1, encode)
-            same |= dict.fromkeys(collapsed, True)
-        ids = encode([text for pair in unsure.values() for text in pair])
-        # The last token kept is overwritten with EOS.
-        same |= {
-            row: len(chosen) >= limit
-            for row, chosen, rejected in zip(unsure, ids[::2], ids[1::2], strict=True)
-            if chosen[:-1] == rejected[:-1]
-        }
-        found |= sorted(same.items())
+        unequal = {row: pair for row, pair in pairs.items() if pair[0] != pair[1]}
+        lengths = screen.measure(unequal, limit - 1, encode) if screen else {}
+        unsure = [row for row in unequal if row not in lengths]
+        ids = encode([text for row in unsure for text in pairs[row]])
+        short: set[int] = set()
+        for row, chosen, rejected in zip(unsure, ids[::2], ids[1::2], strict=True):
+            longer = max(len(chosen), len(rejected))
+            # The last token kept is overwritten with EOS.
+            lengths[row] = None if chosen[kept][:-1] == rejected[kept][:-1] else Length(longer, longer)
+            if longer < limit:
+                short.add(row)
+        for row in pairs:
+            if (length := lengths.get(row)) is None:
+                found.was_cut[row] = row in unequal and row not in short
+            elif length.least > limit:
+                found.too_long.append(row)
+            else:
+                found.most_tokens[row] = length.most
 
     # A fork may treat the ids differently after tokenising them.
     for row in [*list(found)[:_SPOT_CHECKS], *range(min(_SPOT_CHECKS, len(dataset.chosens)))]:
-        if _served_identical(dataset, row) != (row in found):
+        if _served_identical(dataset, row) != (row in found.was_cut):
             raise _Unexpected
     return found
 
 
 class _TextRecorder:
-    """Stands in for the tokenizer, so that the dataset's own __getitem__ builds the texts."""
+    """It stands in for the tokenizer, so that the dataset's own __getitem__ builds the texts."""
 
     def __init__(self, tokenizer: Any, limit: int) -> None:
         self.eos_token, self.eos_token_id = tokenizer.eos_token, tokenizer.eos_token_id

@@ -1,19 +1,20 @@
-"""What SFTDataset and RewardDataset make of a row's answer: whether it starts where it should, and is whole."""
+"""Shows whether SFTDataset and RewardDataset start a row's answer where they should, and keep it whole."""
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _filters, _long_rows, _tables
-from rlguard.adapters.openrlhf import _eval_sets
+from rlguard.adapters.openrlhf import _eval_sets, _pair_search
 from rlguard.adapters.openrlhf._flags import flag
 from rlguard.adapters.transformers import _templates, _vocabulary
 from rlguard.core import signals
 from rlguard.events import Answer, Cut, Dataset, Limit, Reason
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.rules.data import identical_pair
 from rlguard.rules.tokens import template_mismatch
 
 _MOST_TRIED = 250
@@ -44,8 +45,10 @@ def answers(call: Call) -> HookBody:
             return [each for row, source in sources for each in _compared(dataset, row, table, source)]
 
     def cuts() -> list[Cut]:
+        # `identical-pair` goes through every row next, unless the user's code comes between. One pass serves both.
+        shares_a_pass = _is_pairs(dataset) and call.wants(identical_pair.RULE) and not users_code
         with _vocabulary.left_as_found(tokenizer):
-            found = _too_long(dataset)
+            found = _too_long(dataset, _pair_search.search_ahead(dataset) if shares_a_pass else _pair_search.Found())
         return [Cut("row", _filters.source_rows(filters, found.rows, size), _limit(dataset), found.complete)]
 
     seen = {"has_eos": False} if tokenizer.eos_token is None else {"answers": sample, "cuts": cuts}
@@ -60,7 +63,7 @@ def _texts_of(dataset: Any) -> tuple[str, ...]:
     return ("prompts", "chosens", "rejects") if _is_pairs(dataset) else ("prompts", "responses")
 
 
-def _too_long(dataset: Any) -> _long_rows.Search:
+def _too_long(dataset: Any, known: _pair_search.Found) -> _long_rows.Search:
     roomier, limit = copy.copy(dataset), dataset.max_length
     roomier.max_length = limit + 1
 
@@ -74,9 +77,14 @@ def _too_long(dataset: Any) -> _long_rows.Search:
             return max(len(chosen), len(rejected)) > limit and not chosen[: limit - 1].equal(rejected[: limit - 1])
         return False
 
+    sizes = known.most_tokens or _most_tokens(dataset)
+    rest = _long_rows.search(sizes, limit, is_too_long, max(_MOST_TRIED - len(known.too_long), 0))
+    return _long_rows.Search(sorted(known.too_long + rest.rows), rest.complete)
+
+
+def _most_tokens(dataset: Any) -> Iterable[int]:
     texts = zip(*(_tables.in_chunks(getattr(dataset, name)) for name in _texts_of(dataset)), strict=True)
-    sizes = (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, own)) + 2 for prompt, *own in texts)
-    return _long_rows.search(sizes, limit, is_too_long, _MOST_TRIED)
+    return (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, own)) + 2 for prompt, *own in texts)
 
 
 def _limit(dataset: Any) -> Limit:
@@ -118,7 +126,8 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[Answe
         said = _templates.answers_in(chat or answer)
         whole = dataset.apply_chat_template(chat, tokenize=False) if chat else answer or ""
         # What the tokenizer itself changes, such as the letter case, is not expected either.
-        rendered, text = (_vocabulary.decode(tokenizer, each) for each in (_vocabulary.encode(tokenizer, whole), ids))
+        both = [_vocabulary.encode(tokenizer, whole), ids]
+        rendered, text = tokenizer.batch_decode(both, clean_up_tokenization_spaces=False)
         yield Answer(source, said if getattr(dataset, "multiturn", False) else said[-1:], rendered, text, reason)
 
 

@@ -1,4 +1,4 @@
-"""Pairs that RewardDataset would serve as the same tensor twice."""
+"""Finds and drops the pairs that RewardDataset would serve as the same tensor twice."""
 
 import functools
 import gc
@@ -42,7 +42,7 @@ def identical_pairs(call: Call) -> HookBody:
     state_file = None if is_eval_set else _resumed_state(dataset.strategy.args)
     marked = state_file and _dropped_pairs.at_checkpoint(state_file, size)
     found = _pair_search.identical_rows(dataset)
-    rows = list(found.was_cut)
+    rows = list(found)
     cut = identical_pair.cut(flag("data.max_len"), dataset.max_length)
     reasons = [cut if was_cut else identical_pair.DUPLICATE for was_cut in found.was_cut.values()]
     teaches = dataset.is_dpo and value(dataset.strategy.args, "model.nll_loss_coef")
@@ -94,7 +94,7 @@ class _Dropped:
     size: int
     rows: list[int]
     columns: dict[str, Any]
-    """As they were with those rows."""
+    """They are as they were with those rows."""
 
 
 def _drop(call: Call, rows: list[int]) -> Edits:
