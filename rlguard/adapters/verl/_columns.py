@@ -1,4 +1,4 @@
-"""Non-tensor columns with one cell for each row."""
+"""Makes non-tensor columns with one cell for each row."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ def of_cells(cells: Sequence[Any]) -> Any:
 
 
 def unstackable(columns: dict[str, Sequence[Any]], dtype: type | None = object) -> dict[str, list[tuple[int, ...]]]:
-    """The columns that numpy refuses to make an array of, with the shapes of their cells."""
+    """Return the columns that numpy refuses to make an array of, with the shapes of their cells."""
     import numpy as np
 
     refused = {}

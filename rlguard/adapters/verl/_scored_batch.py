@@ -1,4 +1,4 @@
-"""A DataProto on its way through `compute_advantage`: its fields as Rollouts, and its repairs."""
+"""Gives the fields of Rollouts for a DataProto on its way through `compute_advantage`, and repairs it."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class ScoredBatch:
         uids = data.non_tensor_batch.get("uid")
         self._uids: list[Any] = list(range(len(data))) if uids is None else uids.tolist()
         self._rows = self._real_rows()
-        """For each row of the event, its row in the batch."""
+        """It gives, for each row of the event, its row in the batch."""
 
     @property
     def baseline(self) -> Baseline:
@@ -66,7 +66,7 @@ class ScoredBatch:
         }
 
     def outcome(self) -> dict[str, Any]:
-        """The further fields of a batch that has its advantages."""
+        """Return the further fields of a batch that has its advantages."""
         trainer, result = _trainer.of(self._call), self._call.result.batch
         mask = result["response_mask"]
         return {
@@ -84,8 +84,8 @@ class ScoredBatch:
             return None
         values, mask = self._data.batch["advantages"], self._data.batch["response_mask"]
         # These estimators give a row one value, and its first token nearly always counts.
-        if self.baseline == "group" and mask[:, 0].all():
-            return tuple(self._real(values[:, 0].tolist()))
+        if self.baseline == "group" and all(mask.select(1, 0).tolist()):
+            return tuple(self._real(values.select(1, 0).tolist()))
         return self._real(_advantages.furthest_from_zero(values, mask))
 
     def zero(self, rows: Sequence[int]) -> Edits:

@@ -1,4 +1,4 @@
-"""The Rollouts of every verl trainer, at `compute_advantage`."""
+"""Emits the Rollouts of every verl trainer, at `compute_advantage`."""
 
 from numbers import Real
 

@@ -1,4 +1,4 @@
-"""The gap between the rollout engine's log-probs and the actor's, in the trainer's process."""
+"""Measures the gap between the rollout engine's log-probs and the actor's, in the trainer's process."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The Tokens of the first rollouts of verl's RL trainers, and a Setup with the size of the run."""
+"""Emits the Tokens of the first rollouts of verl's RL trainers, and a Setup with the size of the run."""
 
 from collections.abc import Sized
 from typing import Any
@@ -43,20 +43,16 @@ def training_begins(call: Call) -> HookBody:
 
 @guard("verl.trainer.ppo.ray_trainer:compute_advantage", emits=[Tokens], reads=["data"], run_of=_trainer.of)
 def first_batches(call: Call) -> None:
-    batch = call["data"].batch
+    trainer, batch = _trainer.of(call), call["data"].batch
+    if trainer is None or FirstBatches.kept_in(call.memory(trainer)).done:
+        return
     if batch is None or not all(name in batch for name in ("prompts", "responses", "attention_mask")):
         return
-    trainer, width = _trainer.of(call), batch["prompts"].shape[-1]
-    if trainer is not None and not FirstBatches.kept_in(call.memory(trainer)).done:
-        prompt_tokens, response_tokens = batch["attention_mask"][:, :width], batch["attention_mask"][:, width:]
-        masks = unpadded(batch["response_mask"], response_tokens) if "response_mask" in batch else None
-        _announce(
-            call,
-            trainer,
-            unpadded(batch["prompts"], prompt_tokens),
-            unpadded(batch["responses"], response_tokens),
-            masks,
-        )
+    width = batch["prompts"].shape[-1]
+    prompt_tokens, response_tokens = batch["attention_mask"][:, :width], batch["attention_mask"][:, width:]
+    masks = unpadded(batch["response_mask"], response_tokens) if "response_mask" in batch else None
+    prompts, responses = unpadded(batch["prompts"], prompt_tokens), unpadded(batch["responses"], response_tokens)
+    _announce(call, trainer, prompts, responses, masks)
 
 
 @first_batches.also(

@@ -1,4 +1,4 @@
-"""The data loaders' `collate_fn`."""
+"""Guards the data loaders' `collate_fn`. It takes about a millisecond, so each call that the guard makes shows."""
 
 import functools
 import inspect
@@ -15,7 +15,8 @@ from rlguard.rules.repairs import Edits, set_item
 
 # The chat scheduler, agent loop and SGLang rollout of the releases that stack lists call .tolist() on its cells.
 _CHAT = "raw_prompt"
-_VERLS_OWN_NUMBERS = ("raw_prompt_ids",)
+_IDS = "raw_prompt_ids"
+_VERLS_OWN = frozenset({_CHAT, _IDS})
 
 
 @guard(
@@ -40,17 +41,15 @@ def collate(call: Call) -> HookBody:
             return
         yield from _keep_unstackable_cells(call, rows)
         keys = _to_reshape(call.result, len(rows)) if call.error is None else None
-    if not keys or not _stacks_lists(call.wrapped):
-        return
-    if not call.must_repair(ragged_column.RULE):
+    if keys and not _VERLS_OWN.issuperset(keys) and not call.must_repair(ragged_column.RULE):
         # The user's code may do arithmetic on these. If their shapes ever clash, `DataProto.concat` mends that.
-        keys = [key for key in keys if key in _VERLS_OWN_NUMBERS or not _holds_numbers(call.result[key])]
-    if keys:
+        keys = [key for key in keys if key == _IDS or not _holds_numbers(call.result[key])]
+    if keys and _stacks_lists(call.wrapped):
         yield ragged_column.reshaped(keys, functools.partial(_reshape, call.result, keys, rows))
 
 
 def _to_reshape(batch: dict[str, Any], size: int) -> list[str] | None:
-    """None if a column is short, as it is when some row lacks a key or holds it as another type."""
+    """Return None if a column is short, as it is when some row lacks a key or holds it as another type."""
     keys = []
     for key, column in batch.items():
         shape = column.shape
@@ -86,24 +85,19 @@ def _keep_unstackable_cells(call: Call, rows: Any) -> HookBody:
 
 @functools.cache
 def _stacks_lists(collate_fn: Callable[..., Any]) -> bool:
-    """True up to verl 0.5.0."""
+    """Return True up to verl 0.5.0."""
     return bool(inspect.unwrap(collate_fn)([{"probe": [0]}])["probe"].ndim > 1)
 
 
 def _reshape(batch: dict[str, Any], keys: list[str], rows: Any) -> Edits:
-    return [set_item(batch, key, _cells(key, batch[key], rows)) for key in keys]
+    return [set_item(batch, key, _columns.of_cells(_cells(key, batch[key], rows))) for key in keys]
 
 
 def _cells(key: str, column: Any, rows: Any) -> Any:
     if column.ndim == 1:
-        return _columns.of_cells([_columns.of_cells(cell) if isinstance(cell, list) else cell for cell in column])
+        return [_columns.of_cells(cell) if isinstance(cell, list) else cell for cell in column]
     if isinstance(rows[0][key], list):
-        return _columns.of_cells(column)  # each cell stays the object array that it was
+        return column  # each cell stays the object array that it was
     # numpy squeezes an array to make it fit the others.
-    given = [row[key] for row in rows]
-    return _columns.of_cells(
-        [
-            cell if getattr(source, "shape", cell.shape) == cell.shape else source
-            for cell, source in zip(column, given, strict=True)
-        ]
-    )
+    pairs = zip(column, (row[key] for row in rows), strict=True)
+    return [cell if getattr(source, "shape", cell.shape) == cell.shape else source for cell, source in pairs]

@@ -1,4 +1,4 @@
-"""Responses with no tokens."""
+"""Finds responses with no tokens."""
 
 from typing import Any
 
@@ -78,12 +78,14 @@ def padded_outputs(call: Call) -> HookBody:
 
 
 def _empty_rows(data: Any) -> list[int]:
-    """By the attention mask: the response mask also hides tool output and rejected samples."""
+    """Go by the attention mask, as the response mask also hides tool output and rejected samples."""
     batch = data.batch
     if batch is None or "attention_mask" not in batch or "responses" not in batch:
         return []
     attention, width = batch["attention_mask"], batch["responses"].shape[-1]
     if not width:
         return list(range(len(data)))
-    unsure = (attention[:, -width] == 0).nonzero().flatten().tolist()
-    return [row for row in unsure if not attention[row, -width:].any()]
+    firsts = attention.select(1, -width).tolist()
+    if all(firsts):
+        return []
+    return [row for row, first in enumerate(firsts) if not first and not attention[row, -width:].any()]

@@ -1,4 +1,4 @@
-"""What the rules about rewards mean by a group and by a tie."""
+"""Says what the rules about rewards mean by a group and by a tie."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ def by_id(ids: Iterable[Hashable]) -> list[list[int]]:
 
 
 def tied(rollouts: Rollouts, groups: Iterable[list[int]]) -> list[list[int]]:
-    """The groups of two or more rows whose rewards are finite, and all the same to the estimator."""
+    """Return the groups of two or more rows whose rewards are finite, and all the same to the estimator."""
     rewards, found = rollouts.rewards, []
     for rows in groups:
         first = rewards[rows[0]]
@@ -36,7 +36,7 @@ def _tied_in_each_function(rollouts: Rollouts, rows: list[int]) -> bool:
 
 
 def starts_with_a_signal(rollouts: Rollouts) -> bool:
-    """Whether all rewards are finite, and those of the first group differ."""
+    """Say whether all rewards are finite, and those of the first group differ."""
     rewards, ids = rollouts.rewards, rollouts.groups
     return math.isfinite(sum(rewards)) and any(
         reward != rewards[0] and group == ids[0] for reward, group in zip(rewards, ids, strict=True)
@@ -44,7 +44,7 @@ def starts_with_a_signal(rollouts: Rollouts) -> bool:
 
 
 def non_finite_rows(rollouts: Rollouts) -> list[int]:
-    """Without the rows that the framework takes as unscored."""
+    """Leave out the rows that the framework takes as unscored."""
     if math.isfinite(sum(rollouts.rewards)):
         return []
     unscored = rollouts.unscored or [False] * len(rollouts.rewards)
@@ -52,7 +52,7 @@ def non_finite_rows(rollouts: Rollouts) -> list[int]:
 
 
 def usable(rollouts: Rollouts) -> list[list[int]]:
-    """The groups that have a score, and none that is not finite."""
+    """Return the groups that have a score, and none that is not finite."""
     groups, rewards = by_id(rollouts.groups), rollouts.rewards
     if math.isfinite(sum(rewards)):
         return groups
