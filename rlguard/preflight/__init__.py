@@ -1,1 +1,1 @@
-"""What `rlguard check` does: runs a framework's own dataset preparation under the guards, and counts."""
+"""For `rlguard check`, this runs a framework's own dataset preparation under the guards, and counts."""

@@ -48,7 +48,7 @@ def choose(job: Job, columns: Sequence[str]) -> dict[str, str]:
         return role in chosen
 
     if job.target in PROMPTS_ONLY:
-        pick("prompt", *["input"] * (job.framework == "openrlhf"), "prompt")
+        pick("prompt", *(["input", "prompt"] if job.framework == "openrlhf" else ["prompt"]))
     elif job.target == "verl-sft" and not _has_answer_column(job, present):
         pick("text", "messages")
     elif job.target == "verl-sft":

@@ -23,9 +23,9 @@ class Part:
     name: str
     table: Any
     file: File | None = None
-    """None for a saved dataset, or one from the hub."""
+    """It is None for a saved dataset, or one from the hub."""
     renamed: dict[str, str] = field(default_factory=dict)
-    """The columns that it spells otherwise than the first part, with that one's names."""
+    """It maps the columns that this part spells otherwise than the first part to that one's names."""
 
 
 def load(sources: Sequence[File | Path | str], split: str, scratch: Path) -> list[Part]:
@@ -66,7 +66,7 @@ def what_a_trainer_needs(parts: Sequence[Part], misspelt: Mapping[str, str]) -> 
 
 
 def left_out(sources: Sequence[File | Path | str], parts: Sequence[Part]) -> list[str]:
-    """The files of the folders that gave no rows."""
+    """Return the files of the folders that gave no rows."""
     read = {part.file.path.resolve() for part in parts if part.file}
     folders = [source for source in sources if isinstance(source, Path) and _holds_shards(source)]
     return [str(path) for folder in folders for path in files.shown_in(folder) if path.resolve() not in read]
@@ -91,7 +91,7 @@ def joined(parts: Sequence[Part], columns: Collection[str]) -> Any:
 
 @contextlib.contextmanager
 def as_parquet(table: Any, scratch: Path) -> Iterator[Path]:
-    """For a framework that reads files itself. Its cache goes with the file."""
+    """Write the table for a framework that reads files itself. Its cache goes with the file."""
     import datasets
 
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
@@ -131,7 +131,7 @@ def _dataset(source: Path | str, split: str, scratch: Path) -> Any:
 
 
 def _file(file: File, scratch: Path) -> Any:
-    """None if it has no rows."""
+    """Return the file's table, or None if it has no rows."""
     try:
         return _csv(file, scratch) if file.kind == "csv" else _through_datasets(file, scratch)
     except InputError:

@@ -1,4 +1,4 @@
-"""Which files the user means, and of what format each is."""
+"""Works out which files the user means, and of what format each is."""
 
 import contextlib
 import glob
@@ -54,7 +54,7 @@ class File:
 
 
 def shown_in(folder: Path) -> list[Path]:
-    """Its files that may hold data."""
+    """Return the folder's files that may hold data."""
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _NO_DATA]
     return [path for path in paths if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)]
 
@@ -64,7 +64,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 
 def resolve(sources: Sequence[str]) -> list[File | Path | str]:
-    """Files, folders and hub names, with globs expanded. This is what can be said before the slow imports."""
+    """Return files, folders and hub names, with globs expanded. That much can be done before the slow imports."""
     found: dict[object, File | Path | str] = {}
     for source in sources:
         path = Path(source)

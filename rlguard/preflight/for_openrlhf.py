@@ -13,7 +13,7 @@ from rlguard.preflight.job import Job, Prepare
 from rlguard.rules.base import Fault
 
 _SFT_TEMPLATE = "User: {}\nAssistant: "
-"""The default of train_sft, which cannot be imported without a GPU stack."""
+"""This is the default of train_sft, which cannot be imported without a GPU stack."""
 
 
 def preparer(job: Job, roles: dict[str, str], tokenizer: Any, scratch: Path) -> Prepare:

@@ -1,4 +1,4 @@
-"""What the user asked to check."""
+"""Describes what the user asked to check."""
 
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ TARGETS = (
 PROMPTS_ONLY = ("openrlhf-ppo", "trl-grpo", "verl", "skyrl")
 
 Prepare = Callable[[Any, int], Sequence[Fault]]
-"""Runs the framework on a table at a length limit. Gives the faults that no guard has reported on the way."""
+"""It runs the framework on a table at a length limit, and gives the faults that no guard has reported on the way."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Job:
     tokenizer: str
     lengths: list[int]
     columns: dict[str, str]
-    """Only those that the user named, by role."""
+    """It holds only those that the user named, by role."""
     chat_template: bool
     split: str
     sample: int | None
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def data(self) -> str:
-        """What a message calls it."""
+        """Return what a message calls the data."""
         return listing(self.sources)
 
     @property
@@ -48,7 +48,7 @@ class Job:
 
     @property
     def package(self) -> str | None:
-        """None if the framework is not installed."""
+        """Return None if the framework is not installed."""
         names = (self.framework, "skyrl_train") if self.framework == "skyrl" else (self.framework,)
         return next((name for name in names if getattr(importlib.util.find_spec(name), "origin", None)), None)
 

@@ -62,7 +62,7 @@ def _send(pids: set[int], number: int) -> None:
 
 
 def _descendants(spared: set[int]) -> set[int]:
-    """Of this process, without the spared ones and theirs. Empty where there is no /proc."""
+    """Return those of this process, without the spared ones and theirs. Without /proc, none is known."""
     children: dict[int, list[int]] = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):

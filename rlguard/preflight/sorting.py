@@ -29,7 +29,7 @@ class Output:
 
 
 def outputs(job: Job, sources: Sequence[File | Path | str]) -> list[Output]:
-    """Refuses what it can before any work is done."""
+    """Return the files to write, and refuse what can be refused before any work is done."""
     named = [(name, rejects) for name, rejects in ((job.keep, False), (job.rejects, True)) if name is not None]
     wanted = [Output(File.named(Path(name)), rejects) for name, rejects in named]
     if wanted and (len(job.lengths) > 1 or job.sample):
@@ -93,7 +93,7 @@ def _write(stream: IO[bytes], output: Output, parts: Sequence[Part], table: Any,
     # That spells a lone surrogate as JSON does.
     with io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="") as text:
         if output.file.kind == "csv":
-            header = list(dict.fromkeys([*table.column_names, *[RULE_COLUMN] * output.rejects]))
+            header = list(dict.fromkeys([*table.column_names, RULE_COLUMN] if output.rejects else table.column_names))
             writer = csv.DictWriter(text, header, delimiter=output.file.delimiter)
             writer.writeheader()
             writer.writerows(row.cells for row in rows)
@@ -116,17 +116,19 @@ def _rows_of(part: Part) -> Iterator[Row]:
 
 def _write_json(put: Callable[[str], object], rows: Iterable[Row], as_array: bool) -> None:
     lines = (row.line or json.dumps(row.cells, ensure_ascii=False) for row in rows)
-    put("[" * as_array)
+    put("[" if as_array else "")
     for number, line in enumerate(lines):
-        put(f"{',' * bool(number)}\n{line}" if as_array else f"{line}\n")
-    put("\n]\n" * as_array)
+        put(f"{',' if number else ''}\n{line}" if as_array else f"{line}\n")
+    put("\n]\n" if as_array else "")
 
 
 def _write_parquet(stream: IO[bytes], table: Any, rejects: bool, rules: Mapping[int, str]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rows = table.with_format("arrow").remove_columns([RULE_COLUMN] * (rejects and RULE_COLUMN in table.column_names))
+    rows = table.with_format("arrow").remove_columns(
+        [RULE_COLUMN] if rejects and RULE_COLUMN in table.column_names else []
+    )
     schema = rows[:0].schema
     with pq.ParquetWriter(stream, schema.append(pa.field(RULE_COLUMN, pa.string())) if rejects else schema) as writer:
         for start in range(0, len(rows), _tables.CHUNK):

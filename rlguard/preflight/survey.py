@@ -24,7 +24,7 @@ from rlguard.rules.data import dropped_rows, empty_dataset, identical_pair, malf
 from rlguard.rules.tokens import cut_text, no_loss_tokens, template_mismatch
 
 SHARD = 2000
-"""Rows at a time. Some releases hold a whole dataset's text in memory."""
+"""So many rows are prepared at a time. Some releases hold a whole dataset's text in memory."""
 _EXAMPLES = 5
 _COUNTED = {rule.name for rule in (cut_text.RULE, dropped_rows.RULE, identical_pair.RULE, no_loss_tokens.RULE)}
 
@@ -32,10 +32,10 @@ _COUNTED = {rule.name for rule in (cut_text.RULE, dropped_rows.RULE, identical_p
 @dataclass
 class _Tally:
     rules: dict[int, str] = field(default_factory=dict)
-    """Of each row that is lost."""
+    """It names the rule of each row that is lost."""
     causes: dict[str, dict[str, None]] = field(default_factory=dict)
     fixes: dict[str, str] = field(default_factory=dict)
-    """By cause."""
+    """It gives the fix for each cause."""
     cut: set[int] = field(default_factory=set)
     warnings: dict[str, Fault] = field(default_factory=dict)
 
@@ -102,7 +102,7 @@ def run(job: Job, progress: TextIO) -> dict[str, Any]:
 def _survey(
     job: Job, table: Any, roles: dict[str, str], scratch: Path, progress: TextIO
 ) -> tuple[dict[str, Any], dict[int, str]]:
-    """With the rule of each row that is lost at the first length."""
+    """Return the outcome, and the rule of each row that is lost at the first length."""
     from tqdm import tqdm
 
     chats = [name for name in roles.values() if isinstance(_first(table, name), list)]
@@ -116,7 +116,7 @@ def _survey(
     if job.sample and job.sample < len(table):
         numbers = sorted(random.Random(job.seed).sample(numbers, job.sample))
     # It changes no count, and in a CSV it is text.
-    rows = table.remove_columns(["margin"] * ("margin" in table.column_names and "margin" not in roles.values()))
+    rows = table.remove_columns(["margin"] if "margin" in table.column_names and "margin" not in roles.values() else [])
     tallies = {length: _Tally() for length in job.lengths}
     work = len(numbers) * len(tallies)
     with tqdm(total=work, desc="rlguard check", unit="row", file=progress, delay=3, leave=False, mininterval=1) as bar:
@@ -148,7 +148,7 @@ def _survey(
 
 
 def _shards(numbers: Sequence[int]) -> list[Sequence[int]]:
-    """Of even sizes, as verl's older SFT dataset crashes on a single row."""
+    """Split the rows evenly, as verl's older SFT dataset crashes on a single row."""
     size, count = len(numbers), -(-len(numbers) // SHARD)
     return [numbers[size * at // count : size * (at + 1) // count] for at in range(count)]
 

@@ -1,4 +1,4 @@
-"""The rows of a JSON or CSV file as they are written there, each with its place."""
+"""Reads the rows of a JSON or CSV file as they are written there, each with its place."""
 
 import contextlib
 import csv
@@ -18,7 +18,7 @@ _TYPES = {str: "text", bool: "true or false", int: "a number", float: "a number"
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _EXCELS_HINT = re.compile("sep=.")
 _SAMPLE = 20
-"""Records that decide between delimiters which all split the header."""
+"""So many records decide between delimiters which all split the header."""
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Row:
     cells: dict[str, Any]
     place: str = ""
     line: str | None = None
-    """Of JSON Lines, the text itself."""
+    """For JSON Lines, this is the text itself."""
 
 
 def of(file: File) -> Iterator[Row]:
@@ -50,13 +50,13 @@ def delimiter_of(file: File) -> str:
 
 
 def starts_with_a_hint(file: File) -> bool:
-    """Whether it has a line such as `sep=;` before its header, which Excel reads and no trainer does."""
+    """Say whether it has a line such as `sep=;` before its header, which Excel reads and no trainer does."""
     with _text_of(file) as text:
         return bool(_EXCELS_HINT.fullmatch(next(iter(text), "").rstrip("\r\n")))
 
 
 def refuse_mixed_types(file: File, columns: Collection[str] | None = None) -> None:
-    """Also refuses a row that is no JSON."""
+    """Refuse a column with values of two types, and also a row that is no JSON."""
     firsts: dict[str, tuple[str, str]] = {}
     for row in of(file):
         for column, cell in row.cells.items():
@@ -94,7 +94,7 @@ def _json_rows(file: File, text: Iterable[str]) -> Iterator[Row]:
         values = _parsed(file, "".join([first, *text]), number)
         yield from (_object(file, value, f"record {at}") for at, value in enumerate(values, 1))
         return
-    for number, line in itertools.chain([(number, first)] * bool(first), lines):  # noqa: B020
+    for number, line in itertools.chain([(number, first)] if first else [], lines):  # noqa: B020
         own = line.strip()
         yield _object(file, _parsed(file, own, number), f"line {number}", own)
 
@@ -139,7 +139,7 @@ def _csv_rows(file: File, text: Iterable[str], delimiter: str) -> Iterator[Row]:
 
 
 def _records(file: File, text: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Each with its first line's number, and its lines. A spreadsheet saves an empty row as bare delimiters."""
+    """Yield each with its first line's number and its lines. A spreadsheet saves an empty row as bare delimiters."""
     lines: list[str] = []
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader((lines.append(line) or line for line in text), delimiter=delimiter, strict=True)  # type: ignore[func-returns-value]
