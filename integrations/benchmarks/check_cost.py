@@ -41,7 +41,9 @@ def measure(kind, rows):
     folder, tokenizer = Path(proof.SCRATCH.name), proof.tokenizer_folder(proof.SMOL)
     data = checking.write_jsonl(folder / "pairs.jsonl", [{side: row[side] for side in SIDES[kind]} for row in rows])
     chats = [row[side] for row in rows for side in SIDES[kind]]
-    (folder / "texts.json").write_text(json.dumps(proof.tokenizer(proof.SMOL).apply_chat_template(chats, tokenize=False)))
+    (folder / "texts.json").write_text(
+        json.dumps(proof.tokenizer(proof.SMOL).apply_chat_template(chats, tokenize=False))
+    )
     flags = ["--for", f"openrlhf-{kind}", "--tokenizer", tokenizer, "--max-length", 512, "--chat-template", "--json"]
     _, *bare = run(TOKENISE, tokenizer, folder / "texts.json")
     printed, *checked = run(CHECK, "check", data, *flags, *(["--input-key", "chosen"] if kind == "sft" else []))

@@ -32,7 +32,9 @@ def measure(label, rows, name, length):
     built, truth, rounds = [], [], []
 
     def build():
-        built.append(rig.pairs(table, length, tokenizer=tokenizer, chat=is_chat, prompt_key=None if is_chat else "prompt"))
+        built.append(
+            rig.pairs(table, length, tokenizer=tokenizer, chat=is_chat, prompt_key=None if is_chat else "prompt")
+        )
 
     def read(numbers):
         truth.extend(rig.is_identical(built[0][row]) for row in numbers)
