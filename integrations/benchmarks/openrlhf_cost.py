@@ -50,8 +50,8 @@ def measure(label, rows, name, length):
     reading, added = sum(each for each, _ in rounds), statistics.median(each for _, each in rounds)
     exact = built[-1].chosens[:] == [text for text, same in zip(built[0].chosens[:], truth, strict=True) if not same]
     print(
-        f"{name}, {len(rows)} {label}, of which {sum(truth)} collapse: adds {added:.2f} s to {reading:.1f} s of reading, "
-        f"{added / reading:.3f}x; target {TOKENIZERS[name]:.2f}x: "
+        f"{name}, {len(rows)} {label}, of which {sum(truth)} collapse: adds {added:.2f} s "
+        f"to {reading:.1f} s of reading, {added / reading:.3f}x; target {TOKENIZERS[name]:.2f}x: "
         f"{'ok' if added / reading <= TOKENIZERS[name] else 'MISSED'}; exact: {exact}",
         flush=True,
     )

@@ -126,8 +126,8 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[Answe
         said = _templates.answers_in(chat or answer)
         whole = dataset.apply_chat_template(chat, tokenize=False) if chat else answer or ""
         # What the tokenizer itself changes, such as the letter case, is not expected either.
-        both = [_vocabulary.encode(tokenizer, whole), ids]
-        rendered, text = tokenizer.batch_decode(both, clean_up_tokenization_spaces=False)
+        both = (_vocabulary.encode(tokenizer, whole), ids)
+        rendered, text = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in both)
         yield Answer(source, said if getattr(dataset, "multiturn", False) else said[-1:], rendered, text, reason)
 
 
