@@ -42,6 +42,15 @@ def needs(condition, what):
     return pytest.mark.skipif(not condition, reason=f"this release has no {what}")
 
 
+def long_tail(*cases):
+    """Mark these cases of a parametrised test as variants that only the sweep runs."""
+    return [pytest.param(*(each if type(each) is tuple else [each]), marks=pytest.mark.long_tail) for each in cases]
+
+
+together_and_alone = pytest.mark.parametrize("alone", [False, *long_tail(True)], ids=["together", "alone"])
+"""One run can hold many bugs or renames, which is quick. The sweep also gives each a run of its own."""
+
+
 @functools.cache
 def tokenizer_folder(name=None):
     """By default SmolLM2's tokenizer cut to its commonest tokens, as `datasets` hashes it for every map."""
@@ -145,7 +154,9 @@ class Guarded:
         return re.findall(r"^rlguard\[(.*?)\]", "\n".join(self.printed), re.M)
 
 
-def guarded(action, mode=None, rules=None, **settings):
+@contextlib.contextmanager
+def printing():
+    """Give a list of what rlguard says within the block."""
     printed = []
 
     def note(record):
@@ -153,14 +164,21 @@ def guarded(action, mode=None, rules=None, **settings):
         return True
 
     logging.getLogger("rlguard").addFilter(note)
-    rlguard.install(mode, rules, **settings)
     try:
-        result = outcome(action)
-        CALLED.update(each.target for each in rlguard.status() if each.calls)
-        return Guarded(result, rlguard.findings(), sum(each.calls for each in rlguard.status()), printed)
+        yield printed
     finally:
         logging.getLogger("rlguard").removeFilter(note)
-        rlguard.uninstall()
+
+
+def guarded(action, mode=None, rules=None, **settings):
+    with printing() as printed:
+        rlguard.install(mode, rules, **settings)
+        try:
+            result, guards = outcome(action), rlguard.status()
+            CALLED.update(each.target for each in guards if each.calls)
+            return Guarded(result, rlguard.findings(), sum(each.calls for each in guards), printed)
+        finally:
+            rlguard.uninstall()
 
 
 @dataclasses.dataclass

@@ -1,6 +1,6 @@
 """A bug in any guard or rule costs one warning, and never the run."""
 
-from integrations import containment
+from integrations import containment, proof
 from integrations.skyrl import rig, test_steps, workers
 from integrations.skyrl.rig import training
 
@@ -8,7 +8,8 @@ from integrations.skyrl.rig import training
 OUT_OF_REACH = {"skyrl.coverage.supervised_trainer", "skyrl.datasets.entry_point"}
 
 
-def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
+@proof.together_and_alone
+def test_a_bug_in_each_hook(contained_errors_fail_the_test, tmp_path, alone):
     actions = [
         training({"algorithm__dynamic_sampling__type": "filter", "eval_interval": 1}, rows=2, evals=(2,)),
         training(
@@ -24,9 +25,12 @@ def test_each_hook_in_turn(contained_errors_fail_the_test, tmp_path):
         *[test_steps.steps(1, tmp_path)] * (not rig.LEGACY),
         *[workers.training(2)] * (rig.VERSION >= (0, 2)),
     ]
-    unreached = containment.break_each_hook(rig.PACKAGE, actions, contained_errors_fail_the_test) - OUT_OF_REACH
+    unreached = (
+        containment.break_each_hook([rig.PACKAGE], actions, contained_errors_fail_the_test, alone=alone) - OUT_OF_REACH
+    )
     assert all("adapter_steps" in name and rig.VERSION < (0, 2) for name in unreached), unreached
 
 
-def test_each_check_in_turn(contained_errors_fail_the_test):
-    assert "no-signal" in containment.break_each_check(training(rows=2), contained_errors_fail_the_test)
+@proof.together_and_alone
+def test_a_bug_in_each_check(contained_errors_fail_the_test, alone):
+    assert "no-signal" in containment.break_each_check(training(rows=2), contained_errors_fail_the_test, alone=alone)

@@ -1,8 +1,10 @@
 """A bug in any guard or rule costs one warning. test_main_ppo.py breaks them all at once in the whole command."""
 
 import asyncio
+import json
 
 import numpy as np
+import pytest
 from torch.utils.data import DataLoader
 from verl import DataProto
 from verl.trainer.ppo import metric_utils
@@ -49,6 +51,12 @@ OUT_OF_REACH = {
     "verl.failed_rewards.one_score",
     "verl.failed_rewards.prime",
 }
+if not test_rewards.HAS_REWARD_LOOP:  # the agent loop's worker then exists only as a Ray actor
+    OUT_OF_REACH |= {
+        "verl.empty_responses.padded_outputs",
+        "verl.reward_extras.agent_loop_batch",
+        "verl.reward_values.agent_loop_scores",
+    }
 
 
 def load():
@@ -78,7 +86,8 @@ def rollout():
     return rig.contents(batch), asyncio.run(test_rewards.in_reward_loop(0.5))
 
 
-def test_each_hook_in_turn(contained_errors_fail_the_test):
+@proof.together_and_alone
+def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
     actions = [load, lambda: test_datasets.older_trainer(4), step]
     actions += [rollout] * test_rewards.HAS_REWARD_LOOP + [test_rewards.unpadded_output([1])] * (VERSION >= (0, 8))
     actions += [
@@ -92,8 +101,33 @@ def test_each_hook_in_turn(contained_errors_fail_the_test):
     actions += [test_learning.older_actor(1)] * (VERSION[:2] == (0, 5))
     if VERSION >= (0, 9):
         actions += [test_long_prompts.in_agent_loop(rl_dataset.RLHFDataset, proof.chat("Door?"))]
-    assert containment.break_each_hook("verl", actions, contained_errors_fail_the_test) <= OUT_OF_REACH
+    assert containment.break_each_hook(["verl"], actions, contained_errors_fail_the_test, alone=alone) <= OUT_OF_REACH
 
 
-def test_each_check_in_turn(contained_errors_fail_the_test):
-    assert {"no-signal", "dead-reward"} <= containment.break_each_check(step, contained_errors_fail_the_test)
+@proof.together_and_alone
+def test_a_bug_in_each_check(contained_errors_fail_the_test, alone):
+    assert {"no-signal", "dead-reward"} <= containment.break_each_check(
+        step, contained_errors_fail_the_test, alone=alone
+    )
+
+
+RAY_DRIVER = """
+import json, sys, ray, rlguard
+from integrations import containment
+from rlguard.patch import registry
+rlguard.install()
+for each in registry.bindings_of("ray"):
+    each.hook.body = getattr(containment, sys.argv[2])(each.hook.body)
+ray.init(**json.loads(sys.argv[1]))
+print("the task gave", ray.get(ray.remote(lambda: 7).remote()))
+print("failed:", {each.state for each in rlguard.status() if each.target == "ray:init"})
+ray.shutdown()
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.long_tail
+@pytest.mark.parametrize("failing", ["fails_before", "fails_after"])
+def test_a_bug_in_each_hook_of_rays_layer(ray_sandbox, failing):
+    done = ray_sandbox.python("-c", RAY_DRIVER, json.dumps(ray_sandbox.init_options()), failing, bugs=True)
+    assert "the task gave 7" in done.stdout and "failed: {'failed'}" in done.stdout, done.stdout + done.stderr
