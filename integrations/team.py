@@ -37,6 +37,7 @@ def run(action, **settings):
     try:
         return proof.outcome(action), logs
     finally:
+        proof.CALLED.update(each.target for each in rlguard.status() if each.calls)
         rlguard.uninstall()
 
 

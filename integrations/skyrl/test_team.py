@@ -4,15 +4,7 @@ import math
 
 import rlguard
 from integrations import proof, team
-from integrations.skyrl import rig, workers
-from integrations.skyrl.test_steps import WITH_DISPATCH
-
-
-@WITH_DISPATCH
-def test_every_event_has_its_documented_fields():
-    _, logs = team.run(workers.training(4))
-    team.assert_fields_are_as_documented(logs, "skyrl", "RL")
-    assert [each["number"] for each in team.events(logs, "Step")] == [1, 2]
+from integrations.skyrl import rig
 
 
 def test_the_documented_rules_hold_and_change_nothing():

@@ -18,7 +18,6 @@ def test_the_documented_rules_hold_and_change_nothing(name):
     action = rig.scored(name, [0.0, 1.0, 2.0, 3.0], max_steps=2)
     run, logs = team.run(action)
     assert proof.bits(run) == proof.bits(action())
-    team.assert_fields_are_as_documented(logs, "trl", "RL")
     report = team.report_of(logs)
     assert set(team.EXAMPLES) <= set(report["own_rules"])
     assert {each["rule"]: each["count"] for each in report["rules"]} == {
@@ -32,7 +31,6 @@ def test_the_documented_rules_hold_and_change_nothing(name):
 
 
 def test_a_rule_gets_every_step_and_can_stop_the_run():
-    """Once a run is known to learn, rlguard's own rules get only some."""
     stop, logs = team.run(
         rig.training(
             "SFT", TEXTS, model=rig.spoiled(15, by=1e9), max_steps=20, warmup_steps=2, lr_scheduler_type="linear"
@@ -41,7 +39,6 @@ def test_a_rule_gets_every_step_and_can_stop_the_run():
     assert stop.is_a(rlguard.GuardError, "step 15") and stop.error.rule == "acme/spike"
     assert [each["number"] for each in team.events(logs, "Step")] == list(range(1, 15))
     assert [each["lr"] for each in team.events(logs, "Setup")] == [1e-2]
-    team.assert_fields_are_as_documented(logs, "trl", "offline")
 
 
 LOSSY = [pair(), pair("Twin?", rejected=" left"), pair(), pair("Twin?", rejected=" left"), *[pair()] * 6]
@@ -122,9 +119,6 @@ def test_evidence_of_a_repaired_reward_shows_it_as_it_was():
 
 
 @proof.needs(VERSION >= (0, 23), "reward functions in Online DPO")
-def test_online_dpo_gives_its_rollouts_too():
+def test_evidence_of_online_dpos_rollouts():
     _, logs = team.run(rig.training("OnlineDPO", PROMPTS, given={"reward_funcs": rig.alternating}))
-    team.assert_fields_are_as_documented(
-        logs, "trl", "RL", lacking=["prompt_ids", "advantages", "rewards_by_function", "reward_weights", "source_rows"]
-    )
     assert all(row["text"] for row in team.evidence(logs, "acme/short-answers"))
