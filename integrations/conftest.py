@@ -33,6 +33,11 @@ def pytest_addoption(parser):
     parser.addoption("--results", help="write what attached, passed and is fixed upstream to this JSON file")
 
 
+def pytest_collection_modifyitems(items):
+    """The rename tests fork this process, and need it as it is before rlguard has wrapped anything."""
+    items.sort(key=lambda item: item.path.name != "test_renames.py")
+
+
 @pytest.fixture(autouse=True)
 def contained_errors_fail_the_test(monkeypatch):
     errors = []
