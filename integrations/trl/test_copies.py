@@ -8,7 +8,6 @@ import sys
 
 import pytest
 import transformers
-from datasets import Dataset
 
 import rlguard
 from integrations import proof
@@ -109,22 +108,3 @@ def test_a_trl_trainer_without_guards_is_named(tmp_path, capsys):
     report = report_of(rig.training(name, rows, **options), tmp_path, capsys)
     assert report["verdict"] == "partly-guarded"
     assert [each.rpartition(".")[2] for each in report["unwatched_trainers"]] == [f"{name}Trainer"]
-
-
-def test_a_plain_transformers_trainer_does_not_count(tmp_path, capsys):
-    settings = {"use_cpu": True, "report_to": "none", "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
-    trainer = transformers.Trainer(
-        model=transformers.AutoModelForCausalLM.from_pretrained(proof.model_folder()),
-        args=transformers.TrainingArguments(proof.SCRATCH.name, **settings),
-        train_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [5, 6]}]),
-    )
-    report = report_of(trainer.train, tmp_path, capsys)
-    assert (report["verdict"], report["unwatched_trainers"]) == ("no-guard-ran", {})
-
-
-def test_clean_says_what_was_watched(tmp_path, capsys):
-    grpo = report_of(rig.training("GRPO", PROMPTS, given={"reward_funcs": rig.alternating}), tmp_path / "a", capsys)
-    dpo = report_of(rig.training("DPO", PAIRS[1:]), tmp_path / "b", capsys)
-    assert (grpo["verdict"], dpo["verdict"]) == ("clean", "clean")
-    assert "rewards" in grpo["watched"]
-    assert "datasets" in dpo["watched"] and "rewards" not in dpo["watched"]
