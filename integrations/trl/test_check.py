@@ -82,6 +82,7 @@ def test_a_script_is_checked_and_saves_nothing(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.long_tail
 def test_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--max-restarts=3"]
     done, outcome = checking.command(
@@ -99,6 +100,7 @@ def test_under_torchrun(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.long_tail
 def test_a_rule_set_to_raise(tmp_path):
     done, outcome = checking.command(*SCRIPT, tmp_path, variables={"RLGUARD_RULES": "cut-text=raise"})
     assert (done.returncode, outcome["result"]) == (1, "stopped") and "cut-text would stop this run" in done.stderr

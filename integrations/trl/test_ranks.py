@@ -52,6 +52,7 @@ def test_both_ranks_make_the_same_repairs_and_one_says_so(tmp_path):
     assert "weights finite; 1 of 7 steps skipped; weights moved (SFTTrainer)" in report["verified"]
 
 
+@pytest.mark.long_tail
 def test_no_rank_drops_a_pair_if_the_guard_fails_on_one(tmp_path):
     printed, rows = launch(tmp_path, "install")
     assert rows == [[8, 4, 9]] * 2
@@ -62,6 +63,7 @@ def outcomes(folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
+@pytest.mark.long_tail
 def test_a_restart_on_two_nodes(tmp_path):
     port = proof.free_port()
 
@@ -86,6 +88,7 @@ def test_a_restart_on_two_nodes(tmp_path):
     assert "weights finite; 0 of 4 steps skipped; weights moved (DPOTrainer)" in report["verified"]
 
 
+@pytest.mark.long_tail
 def test_only_one_rank_is_guarded(tmp_path):
     command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={proof.free_port()}", "-m", "integrations.trl.restarted", tmp_path, "half guarded"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from integrations import vocabularies
+from integrations import proof, vocabularies
 from integrations.proof import chat, untouched
 from integrations.trl import rig
 from integrations.trl.rig import VERSION, with_tokenizer
@@ -34,7 +34,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("run", RUNS)
-@pytest.mark.parametrize("family", vocabularies.NAMES)
+@pytest.mark.parametrize("family", [*proof.long_tail("smollm2", "qwen2_5"), "qwen3", "llama3_1"])
 def test_a_healthy_run(family, run):
     name, rows, settings = RUNS[run]
     tokenizer = vocabularies.load(family)

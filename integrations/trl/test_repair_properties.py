@@ -5,6 +5,7 @@ import math
 import pytest
 from hypothesis import given, settings
 
+from integrations import proof
 from integrations.repair_properties import GROUP, assert_repaired, spoiled_batches
 from integrations.trl import rig
 from integrations.trl.rig import PROMPTS, VERSION
@@ -25,9 +26,8 @@ def trainer_for(name, **options):
 
 
 @pytest.mark.parametrize(("name", "options"), ESTIMATORS)
-@settings(max_examples=40)
-@given(groups=spoiled_batches(math.inf, -math.inf))
-def test_the_repair_on_trls_own_estimators(name, options, groups):
+@pytest.mark.parametrize("examples", [10, *proof.long_tail(40)])
+def test_the_repair_on_trls_own_estimators(name, options, examples):
     """NaN is left out, as to TRL it means 'no score'."""
     trainer = trainer_for(name, **options)
 
@@ -35,4 +35,9 @@ def test_the_repair_on_trls_own_estimators(name, options, groups):
         trainer.reward_funcs[0] = rig.returning(list(itertools.chain(*groups)))
         return rig.advantages_of(trainer, GROUP * len(groups)).tolist()
 
-    assert_repaired(groups, advantages)
+    @settings(max_examples=examples)
+    @given(groups=spoiled_batches(math.inf, -math.inf))
+    def holds(groups):
+        assert_repaired(groups, advantages)
+
+    holds()

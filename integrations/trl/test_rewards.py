@@ -44,7 +44,7 @@ def test_a_finding_gives_the_step_and_the_row_of_the_dataset():
 
 
 @pytest.mark.parametrize("name", GROUP_TRAINERS)
-@pytest.mark.parametrize("bad", [math.inf, math.nan, None])
+@pytest.mark.parametrize("bad", [math.inf, *proof.long_tail(math.nan), None])
 def test_five_steps_with_no_usable_reward_stop_the_run(name, bad):
     error = proof.guarded(steps(name, 8, returning([bad] * 2))).result.error
     assert error.rule == "non-finite-reward"
@@ -121,7 +121,9 @@ def steps(name, count, reward, **settings):
     return rig.training(name, PROMPTS, given={"reward_funcs": reward}, max_steps=count, **settings)
 
 
-@pytest.mark.parametrize("name", [*GROUP_TRAINERS, *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS])
+@pytest.mark.parametrize(
+    "name", ["GRPO", *proof.long_tail(*GROUP_TRAINERS[1:]), *["OnlineDPO"] * HAS_ONLINE_DPO_FUNCTIONS]
+)
 def test_constant_rewards(name):
     assert prove(steps(name, 11, constant), "no-signal", "warn", "10 steps", "same reward").finding.count == 2
     untouched(steps(name, 9, constant), allow=["frozen-weights"])

@@ -142,7 +142,7 @@ def test_layers_that_are_frozen_in_turn(rate):
     assert ("weights moved" in proof.summary(action)) == bool(rate)
 
 
-@pytest.mark.parametrize("rate", [2e-4, 1e-6])
+@pytest.mark.parametrize("rate", [2e-4, *proof.long_tail(1e-6)])
 def test_bfloat16_resumed_late_in_its_decay(tmp_path, rate):
     def run(resume):
         saving = {"save_strategy": "steps", "save_steps": 70, "output_dir": str(tmp_path), "logging_steps": 100}
@@ -157,6 +157,7 @@ def test_bfloat16_resumed_late_in_its_decay(tmp_path, rate):
 
 @pytest.mark.processes
 @proof.needs(rig.TRANSFORMERS >= (5, 27), "layer-wise scheduler that works with this torch")
+@pytest.mark.long_tail
 def test_an_optimizer_that_updates_in_the_backward_pass():
     done = proof.python("-m", "integrations.trl.layer_wise", variables={"PYTHONPATH": Path(sys.prefix, "extras")})
     assert done.returncode == 0, done.stderr

@@ -122,7 +122,7 @@ def test_tied_rewards_get_one_message():
     assert proof.guarded(action, rules={"no-signal": "off"}).messages == ["frozen-weights"]
 
 
-@pytest.mark.parametrize(("rate", "optim"), [(1e-6, "adamw_torch"), (5e-6, "adamw_torch_fused")])
+@pytest.mark.parametrize(("rate", "optim"), [(1e-6, "adamw_torch"), *proof.long_tail((5e-6, "adamw_torch_fused"))])
 def test_bfloat16_rounds_a_small_update_away(rate, optim):
     settings = {"learning_rate": rate, "max_steps": 5, "optim": optim}
     shown = prove(sft(model=bfloat16, **settings), "lost-update", "warn", "bfloat16", f"{rate:g}")
