@@ -8,7 +8,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from integrations.environments import TEST_TOOLS, prepare
-from integrations.releases import RELEASES, WITH_LONG_TAIL, newest
+from integrations.releases import RELEASES, WITH_LONG_TAIL, newest, sweep_marks
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
@@ -63,7 +63,7 @@ def integration(session, name):
 @releases(in_ci_only=False)
 def sweep(session, name):
     release = BY_NAME[name]
-    run_tests(session, release, "not long_tail" if release.in_ci else "not processes", f"{RESULTS}/{name}.json")
+    run_tests(session, release, sweep_marks(release), f"{RESULTS}/{name}.json")
 
 
 @nox.session(allow_parallel=True)

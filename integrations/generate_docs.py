@@ -112,6 +112,8 @@ def results_of(release):
         results["tests"] = {outcome: count + more["tests"][outcome] for outcome, count in results["tests"].items()}
         results["rules_proved"] += more["rules_proved"]
         results["called"] += more["called"]
+        results["fixed_upstream"] = sorted({*results["fixed_upstream"], *more["fixed_upstream"]})
+        results["default_paths"] = more["default_paths"] | results["default_paths"]
     results["called"] = set(results["called"]) & results["guards"].keys()
     return results
 

@@ -88,8 +88,17 @@ RELEASES = (
     Release("skyrl", "0.5.0", "skyrl-0.5.0", python="3.12", variant="py3.12"),
 )
 WITH_LONG_TAIL = ("verl", "openrlhf")
-"""Their newest release has further runs of the whole command, which only the sweep makes."""
+"""The long tail of their newest release takes so long that the sweep gives it a session and a results file."""
 
 
 def newest(framework: str) -> Release:
     return [release for release in RELEASES if release.framework == framework and release.in_ci][-1]
+
+
+def sweep_marks(release: Release) -> str:
+    """Select what the release's own session of the sweep runs, as an expression for pytest's -m."""
+    if not release.in_ci:
+        return "not processes"
+    if release.framework in WITH_LONG_TAIL and release == newest(release.framework):
+        return "not long_tail"  # the session `long_tail` runs the rest
+    return "long_tail or not long_tail"
