@@ -1,5 +1,9 @@
-"""`train_ppo_ray` on real Ray, with two ranks. A job takes about a minute, so each holds several cases."""
+"""`train_ppo_ray` on real Ray, with two ranks. A job takes about a minute, so each holds several cases.
 
+`make test` runs two jobs: one healthy, and one with faults. The tests in one process compare with unguarded runs.
+"""
+
+import functools
 import math
 import subprocess
 
@@ -34,11 +38,22 @@ DEFAULT_PATH = [
 ]
 
 
+@functools.cache
+def healthy(stage, *, guarded):
+    return on_ray(rows(), guarded=guarded, ds__zero_stage=stage, **TWO_RANKS)
+
+
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=long_tail)])
-def test_a_healthy_run_is_quiet_and_has_the_same_bits(stage):
-    bare, job = (on_ray(rows(), guarded=guarded, ds__zero_stage=stage, **TWO_RANKS) for guarded in (False, True))
+def test_a_healthy_run_is_quiet_and_its_guards_were_called(stage):
+    job = healthy(stage, guarded=True)
     job.assert_healthy("train_ppo_ray", DEFAULT_PATH)
     assert job.report["verified"] == ["weights finite; 0 of 2 steps skipped; weights moved (the policy)"]
+
+
+@long_tail
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_healthy_run_has_the_same_bits(stage):
+    bare, job = (healthy(stage, guarded=guarded) for guarded in (False, True))
     assert bare.result.has_moved and len(bare.result.steps) == 2
     assert proof.bits(job.result) == proof.bits(bare.result)
 
@@ -101,13 +116,15 @@ def test_faults_that_the_run_survives_on_zero_3(tmp_path):
         assert any(prompt in (row["prompt"] or "") for row in team.evidence(job.logs, rule)), rule
 
 
-@pytest.mark.parametrize("flags", [{}, pytest.param({"train__async_enable": True}, marks=long_tail)], ids=str)
+@long_tail
+@pytest.mark.parametrize("flags", [{}, {"train__async_enable": True}], ids=str)
 def test_an_error_that_the_executor_swallows_stops_the_command(flags):
     job = on_ray(rows("raise"), guarded=True, **flags)
     job.assert_stopped_by("failed-rollout", "KeyError at reward.py:")
     assert job.result.weights is None and job.rules == ["failed-rollout"]
 
 
+@long_tail
 def test_a_filter_that_keeps_too_few_and_a_nan_that_it_discards():
     job = on_ray(rows("NaN", *["0 all"] * 5), guarded=True, **TWO_RANKS, **FILTERED)
     job.assert_stopped_by("zero-steps", "kept too few", "PolicyModelActor.save_model")

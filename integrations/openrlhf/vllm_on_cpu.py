@@ -1,5 +1,6 @@
 """In vLLM's place: one engine that samples from the model. In NCCL's place: a folder that brings it the weights."""
 
+import hashlib
 import itertools
 import os
 import zlib
@@ -9,6 +10,8 @@ from types import SimpleNamespace
 
 FOLDER = "RLGUARD_TEST_WEIGHTS"
 """The variable that names that folder."""
+_SCORES = {}
+"""The next token's log-probs, by weights and context. Most runs in one process ask for the same ones."""
 
 
 def _parcel(number):
@@ -36,6 +39,7 @@ class _Sampler:
             self._model = AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
         self._digits = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(list("01234567"))
         self._asked, self._announced, self._numbers = Counter(), [], itertools.count()
+        self._known = None
 
     def announce(self, method, args):
         if method == "update_weight":
@@ -46,13 +50,14 @@ class _Sampler:
 
         while self._announced:
             self._model.get_parameter(self._announced.pop(0)).copy_(torch.load(_parcel(next(self._numbers))))
+            self._known = None
         ids = list(prompt["prompt_token_ids"])
         turn = self._asked[tuple(ids)]
         self._asked[tuple(ids)] += 1
         seed = zlib.crc32(f"{ids} {turn}".encode())
         draws, wanted, answer, log_probs = torch.Generator().manual_seed(seed), 3 + seed % 3, [], []
         while len(answer) < min(wanted, settings.max_tokens):
-            scores = self._model(torch.tensor([ids + answer])).logits[0, -1].float().log_softmax(-1)
+            scores = self._scores(tuple(ids + answer))
             noise = torch.empty_like(scores).exponential_(generator=draws)  # multinomial would raise on NaN weights
             answer.append(int((scores.exp() / noise).argmax()) if answer else self._digits[turn % 8])
             log_probs.append({answer[-1]: SimpleNamespace(logprob=float(scores[answer[-1]]))})
@@ -63,6 +68,16 @@ class _Sampler:
             finish_reason="stop" if len(answer) == wanted else "length",
         )
         return SimpleNamespace(prompt_token_ids=ids, outputs=[output])
+
+    def _scores(self, context):
+        import torch
+
+        if self._known is None:
+            weights = b"".join(each.float().numpy().tobytes() for each in self._model.parameters())
+            self._known = _SCORES.setdefault(hashlib.sha256(weights).digest(), {})
+        if context not in self._known:
+            self._known[context] = self._model(torch.tensor([context])).logits[0, -1].float().log_softmax(-1)
+        return self._known[context]
 
 
 class BatchEngine(_Sampler):

@@ -1,5 +1,7 @@
 """verl's real datasets, batches and advantages. No model and no GPU worker runs."""
 
+import copy
+import functools
 import os
 import tempfile
 
@@ -39,6 +41,11 @@ def dataset(rows, tokenizer=None, cls=rl_dataset.RLHFDataset, **settings):
 
 
 def config(*overrides):
+    return copy.deepcopy(_composed(overrides))
+
+
+@functools.cache
+def _composed(overrides):
     with initialize_config_dir(os.path.join(os.path.dirname(verl.__file__), "trainer", "config"), version_base=None):
         return compose("ppo_trainer", list(overrides))
 

@@ -1,4 +1,7 @@
-"""verl's real command, on Ray. A job takes a minute or two, so each holds several cases."""
+"""verl's real command, on Ray. A job takes a minute or two, so each holds several cases.
+
+`make test` runs three jobs of the default trainer: one unguarded, one healthy, and one with faults.
+"""
 
 import functools
 import re
@@ -96,7 +99,7 @@ def assert_a_teams_set_up_holds(job):
     assert job.result[3]["rlguard/non-finite-reward"] == job.result[2].get("rlguard/non-finite-reward", 0) + 1
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("trainer", ["V1", pytest.param("older", marks=long_tail)])
 def test_a_healthy_run_is_quiet_and_its_guards_were_called(trainer):
     job = command.run(HEALTHY, guarded=True, settings=TRAINERS[trainer])
     job.assert_healthy(f"main_ppo, {trainer}", SHARED_PATH + DEFAULT_PATHS[trainer])
@@ -108,7 +111,8 @@ def test_a_healthy_run_is_quiet_and_its_guards_were_called(trainer):
 
 def test_faults_that_v1_survives_and_a_none_that_stops_it():
     faults = [*HEALTHY, "one NaN", "one error", "one timeout", "one empty", "long", "one None", "none"]
-    job = command.run(faults, guarded=True, validation="one NaN", variables=team.variables())
+    variables = team.variables() | {"RLGUARD_TEST_SCRAMBLED": 6, unstable.VARIABLE: "0:21"}
+    job = command.run(faults, guarded=True, validation="one NaN", variables=variables)
     assert_a_teams_set_up_holds(job)
     failed = team.evidence(job.logs, "failed-rollout")
     assert [(row["step"], f"Door {row['source_row']}?" in row["prompt"]) for row in failed] == [(4, True), (5, True)]
@@ -128,9 +132,13 @@ def test_faults_that_v1_survives_and_a_none_that_stops_it():
     assert empty["routine"] and [each["action"] for each in job.findings("empty-response")] == ["warn"]
     (long,) = job.messages("cut-text")
     assert "1 of 36 prompts" in long and "row 25" in long and "cuts off their start" in long
+    assert [(each["action"], each["count"]) for each in job.findings("non-finite-step")] == [("warn", 1)]
+    assert [step for step in range(1, 8) if job.result[step]["actor/grad_norm"] is None] == [6]
+    (mismatch,) = job.messages("policy-mismatch")
+    assert "step 7" in mismatch and "weight sync" in mismatch
 
     job.assert_stopped_by("malformed-reward", "None")
-    assert max(job.result) == 7 and len(job.rules) == 5
+    assert max(job.result) == 7 and len(job.rules) == 7
     proof.PROVED.update(job.rules)
 
 
@@ -179,6 +187,7 @@ def test_a_reward_manager_that_turns_errors_into_zeros():
     job.assert_stopped_by("failed-rollout", "a whole step's worth")
 
 
+@long_tail
 def test_rows_without_the_columns_that_the_reward_manager_reads():
     rows = rig.parquet([{"prompt": proof.chat("Door?"), "extra_info": {"index": row}} for row in range(4)])
     job = command.run(["none"], guarded=True, settings=NO_VALIDATION | {"data.train_files": rows})
@@ -186,6 +195,7 @@ def test_rows_without_the_columns_that_the_reward_manager_reads():
     assert "mend the code" not in job.output
 
 
+@long_tail
 def test_a_scrambled_engine_and_gradients_that_stay_nan():
     """A step has four backward passes."""
     variables = {"RLGUARD_TEST_SCRAMBLED": 1, unstable.VARIABLE: "0:" + ",".join(map(str, range(9, 40, 4)))}
@@ -238,6 +248,7 @@ def test_a_filter_that_discards_half_is_left_alone():
     assert job.done.returncode == 0 and job.report["verdict"] == "clean" and max(job.result) == 12
 
 
+@long_tail
 def test_faults_under_the_older_trainer():
     job = command.run(
         [*HEALTHY, "one NaN", "one empty", "none"], guarded=True, settings=TRAINERS["older"], variables=team.variables()
@@ -294,7 +305,8 @@ def test_v1_on_two_ranks_copes_with_uneven_workers_and_mini_batches():
     assert job.done.returncode == 0 and job.report["verdict"] == "clean", job.output
 
 
-@pytest.mark.parametrize("trainer", ["V1", pytest.param("older", marks=long_tail)])
+@long_tail
+@pytest.mark.parametrize("trainer", TRAINERS)
 def test_check_ends_the_command_before_its_first_step(trainer):
     settings = {"trainer.save_freq": 1, "actor_rollout_ref.actor.ppo_mini_batch_size": 2}
     done, outcome, folder = command.checked(["none", "long"], TRAINERS[trainer] | NO_VALIDATION | settings)

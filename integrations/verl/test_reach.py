@@ -7,6 +7,9 @@ import pytest
 from integrations import proof
 
 pytestmark = pytest.mark.processes
+long_tail = pytest.mark.long_tail
+# Whole commands, such as test_main_ppo.py's, are switched on by the variable too.
+ACTIVATIONS = ["install", pytest.param("variable", marks=long_tail)]
 
 
 def variables_for(activation, log_dir):
@@ -19,7 +22,7 @@ def recorded(log_dir):
     return {rule["rule"]: rule["count"] for rule in report["rules"]}
 
 
-@pytest.mark.parametrize("activation", ["install", "variable"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_loader_and_map_workers(tmp_path, activation):
     done = proof.python(
         "-m", "integrations.verl.loader_workers", activation, tmp_path, variables=variables_for(activation, tmp_path)
@@ -30,8 +33,14 @@ def test_loader_and_map_workers(tmp_path, activation):
     assert recorded(tmp_path)["malformed-batch"] >= 4
 
 
-@pytest.mark.parametrize("activation", ["install", "variable"])
-@pytest.mark.parametrize("cluster", ["started by ray.init", "running", "running, as a submitted job"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    "cluster",
+    [
+        "running",
+        *(pytest.param(each, marks=long_tail) for each in ("started by ray.init", "running, as a submitted job")),
+    ],
+)
 def test_ray_tasks_and_actors(ray_sandbox, tmp_path, activation, cluster):
     variables = variables_for(activation, tmp_path)
     if cluster.startswith("running"):

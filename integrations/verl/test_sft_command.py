@@ -52,9 +52,17 @@ def sft(rows, *, guarded, bad_passes="", more=None, **settings):
     return jobs.Job.of(done, folder, steps)
 
 
-def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
-    bare = sft(HEALTHY, guarded=False, checkpoints=tmp_path, trainer__save_freq="after_each_epoch")
+@pytest.fixture(scope="module")
+def unguarded(tmp_path_factory):
+    """A healthy job, and the folder in which it has saved after each of its two epochs."""
+    checkpoints = tmp_path_factory.mktemp("checkpoints")
+    bare = sft(HEALTHY, guarded=False, checkpoints=checkpoints, trainer__save_freq="after_each_epoch")
     assert list(bare.result) == [1, 2, 3, 4], bare.output
+    return bare, checkpoints
+
+
+def test_a_healthy_run(unguarded):
+    bare, _ = unguarded
     job = sft(HEALTHY, guarded=True)
     job.assert_healthy(
         "sft_trainer", ["MultiTurnSFTDataset.__init__", "Tracking.__init__", "TrainingWorker.train_batch"]
@@ -62,6 +70,10 @@ def test_a_healthy_run_and_one_that_resumes_at_the_end_of_an_epoch(tmp_path):
     assert job.result == bare.result
     assert job.report["verified"] == ["weights finite; 0 of 4 steps skipped; weights moved (the model)"]
 
+
+def test_a_run_that_resumes_at_the_end_of_an_epoch(unguarded, tmp_path):
+    bare, checkpoints = unguarded
+    shutil.copytree(checkpoints, tmp_path, dirs_exist_ok=True)
     shutil.rmtree(tmp_path / "global_step_4")
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
     ends_early = sft(HEALTHY, guarded=False, checkpoints=tmp_path)
@@ -104,6 +116,7 @@ def test_an_id_that_comes_late():
     assert max(job.result) == 5
 
 
+@long_tail
 def test_two_ranks_with_shards_skip_and_stop_together():
     job = sft(HEALTHY, guarded=True, ranks=2, bad_passes="1:2,4,5,6,7,8", trainer__total_epochs=5)
     skips, stop = job.findings("non-finite-step")

@@ -12,7 +12,7 @@ from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 _ACTOR = "cpu_engine"
 SCRAMBLED = "RLGUARD_TEST_SCRAMBLED"
-"""With this variable, each sync after the first spoils a weight."""
+"""This variable names a step. From the end of that step on, each sync spoils a weight."""
 
 
 @ray.remote(num_cpus=0)
@@ -25,7 +25,7 @@ class Sampler:
 
     def receive(self, weights, version):
         self._model.load_state_dict(weights)
-        if version and SCRAMBLED in os.environ:
+        if SCRAMBLED in os.environ and (version or 0) >= int(os.environ[SCRAMBLED]):
             self._model.model.norm.weight.data *= -100
         self._version, self._asked = version, Counter()
 
