@@ -142,6 +142,7 @@ def test_a_file_that_is_cut_off(tmp_path, capfd):
     assert (code, len(err.splitlines())) == (2, 1)
 
 
+@pytest.mark.long_tail
 @pytest.mark.processes
 def test_the_real_command_prints_only_json(tmp_path):
     arguments = [

@@ -164,7 +164,7 @@ def text(most):
 
 
 @pytest.mark.parametrize("name", [*BYTE_LEVEL, "google-t5/t5-small", "google-bert/bert-base-uncased"])
-@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("side", ["right", pytest.param("left", marks=pytest.mark.long_tail)])
 def test_the_search_agrees_with_reading_every_item(name, side):
     words = llama_style() if name == "llama-style" else proof.tokenizer(name, truncation_side=side)
     words.truncation_side = side

@@ -22,6 +22,7 @@ from integrations.openrlhf.rig import LONG, VERSION, flag
 from integrations.proof import needs, prove, untouched
 
 pytestmark = RUNS_HERE
+long_tail = pytest.mark.long_tail
 
 FILTERED = {"algo__dynamic_filtering_enable": True}
 DEEPSPEED = proof.version("deepspeed")
@@ -49,11 +50,13 @@ def test_a_last_batch_that_is_dropped_cannot_hang_two_ranks():
     assert run.result.is_a(Started) and not run.findings
 
 
+@long_tail
 def test_a_batch_larger_than_the_whole_run():
     shown = prove(in_one_process(rows(), train__batch_size=64), "zero-steps", "raise", "has 8 rows", "needs 16")
     assert len(shown.bare.steps) == 2 and not shown.bare.has_moved
 
 
+@long_tail
 def test_a_micro_batch_larger_than_a_rollout_batch():
     action = in_one_process(rows(), train__batch_size=32, train__micro_batch_size=32)
     assert not prove(action, "zero-steps", "raise", "a batch of 16", "takes 32 rows").bare.has_moved
@@ -84,6 +87,7 @@ def test_a_filter_that_keeps_too_few():
     assert not shown.bare.has_moved and len(shown.findings) == 1
 
 
+@long_tail
 @WITH_EXECUTORS
 @pytest.mark.parametrize(
     ("label", "size", "phrases"),
@@ -127,7 +131,9 @@ def test_a_micro_batch_that_deepspeed_refuses():
 LONG_PROMPTS = [row | {"input": row["input"] + LONG * (number in (2, 5))} for number, row in enumerate(rows())]
 
 
-@pytest.mark.parametrize("flags", [{}, *[{"rollout__max_new_tokens": 8}] * HAS_EXECUTORS], ids=str)
+@pytest.mark.parametrize(
+    "flags", [{}, *[pytest.param({"rollout__max_new_tokens": 8}, marks=long_tail)] * HAS_EXECUTORS], ids=str
+)
 def test_long_prompts_are_named_at_the_start(flags):
     limit = 24 if flags or not HAS_EXECUTORS else 31
     shown = prove(in_one_process(LONG_PROMPTS, **flags), "cut-text", "warn", f"2 of 8 prompts have more than {limit}")
@@ -141,6 +147,7 @@ def test_a_prompt_that_just_fits():
     untouched(in_one_process(LONG_PROMPTS, data__max_len=tokens + 8, rollout__max_new_tokens=8))
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_an_answer_limit_above_the_total():
     shown = prove(in_one_process(rows(), rollout__max_new_tokens=34), "cut-text", "warn", "loses its first 2 tokens")
@@ -149,6 +156,7 @@ def test_an_answer_limit_above_the_total():
     assert prompt_tokens[0] - prompt_tokens[1] == 2
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_an_agents_long_prompts_show_in_its_batches():
     action = in_one_process(LONG_PROMPTS[:4], rollout__max_new_tokens=8, **AGENT)
@@ -156,6 +164,7 @@ def test_an_agents_long_prompts_show_in_its_batches():
     untouched(in_one_process(rows(), **AGENT))
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_prompts_that_the_users_own_dataset_makes_long():
     from openrlhf.datasets import PromptDataset
@@ -181,7 +190,7 @@ def norms(trained):
 
 
 @needs(ACCUMULATES, "DeepSpeed that survives dynamic batching on ZeRO-1 and ZeRO-2")
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=long_tail), 2])
 def test_dynamic_batching_keeps_only_the_last_micro_batch(stage):
     # 0.9 weighs micro-batches by their rows, so there a split changes nothing only if all answers have one length.
     flags = {"rollout__max_new_tokens": 3} if proof.version("openrlhf") < (0, 10) else {}
@@ -193,6 +202,7 @@ def test_dynamic_batching_keeps_only_the_last_micro_batch(stage):
         assert norms(mended) == pytest.approx(norms(whole), rel=0.01) != norms(shown.bare)
 
 
+@long_tail
 @needs(proof.version("openrlhf") >= (0, 11), "critic that logs the norm of its last step")
 def test_the_critics_gradient_is_mended_too():
     engines = []
@@ -234,7 +244,7 @@ def boundary_is_announced():
 
 
 @needs(ACCUMULATES, "DeepSpeed that accumulates on ZeRO-2")
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=long_tail), 2])
 def test_a_release_that_mends_it_is_left_alone(stage):
     with boundary_is_announced():
         bare = untouched(dynamic(stage, 48))

@@ -23,6 +23,7 @@ from integrations.openrlhf.rig import VERSION, flag
 from integrations.proof import Crash, needs, prove, untouched, untouched_in_every_mode
 
 pytestmark = RUNS_HERE
+long_tail = pytest.mark.long_tail
 
 GAE = {"algo__advantage__estimator": "gae", "algo__kl__init_coef": 0.01}
 FILTERED = {"algo__dynamic_filtering_enable": True}
@@ -65,7 +66,11 @@ def test_unusual_rewards_that_work(form):
     assert untouched(in_one_process(every_row(f"{form} all", size=4))).has_moved
 
 
-@pytest.mark.parametrize(("label", "flags"), [("NaN", {}), ("-inf", {}), ("NaN", GAE)], ids=str)
+@pytest.mark.parametrize(
+    ("label", "flags"),
+    [("NaN", {}), pytest.param("-inf", {}, marks=long_tail), pytest.param("NaN", GAE, marks=long_tail)],
+    ids=str,
+)
 def test_one_reward_that_is_not_finite_ruins_zero_3(label, flags):
     phrases = "1 of 16 rewards", "step 1", "dataset row 1", "gave 1 group (4 rows)", flag("reward.remote_url")
     shown = prove(one_step(label, ds__zero_stage=3, **flags), "non-finite-reward", "fix", *phrases)
@@ -75,6 +80,7 @@ def test_one_reward_that_is_not_finite_ruins_zero_3(label, flags):
     assert len(shown.findings) == 1
 
 
+@long_tail
 def test_a_reward_models_nan_is_repaired_too():
     from openrlhf.trainer.ray.launcher import RewardModelActor
 
@@ -101,11 +107,13 @@ def test_a_nan_that_a_penalty_replaces_is_left_alone():
     assert untouched(one_step("NaN", **flags), allow=["frozen-weights"]).is_finite  # all get the same penalty
 
 
+@long_tail
 def test_five_steps_with_no_usable_reward_stop_the_run():
     shown = prove(in_one_process(every_row("NaN all", size=20)), "non-finite-reward", "raise", "5 steps in a row")
     assert len(shown.bare.steps) == 5
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_a_nan_that_the_filter_discards_is_reported():
     shown = prove(in_one_process(rows("NaN", size=9), **FILTERED), "non-finite-reward", "warn", "1 of 4 rewards")
@@ -139,6 +147,7 @@ def test_a_tie_gets_an_advantage_from_rounding():
     assert not prove(action, "tied-group", "fix", rules={"tied-group": "fix"}).result.has_moved
 
 
+@long_tail
 def test_a_tie_beside_a_kl_term_in_the_reward():
     def second_step(label):
         return in_one_process(rows(label, size=4), algo__kl__init_coef=0.5, train__num_episodes=2, **EIGHT)
@@ -149,6 +158,7 @@ def test_a_tie_beside_a_kl_term_in_the_reward():
     assert shown.result.steps[2]["policy_loss"] == pytest.approx(exact["policy_loss"], abs=1e-5)
 
 
+@long_tail
 @pytest.mark.parametrize(
     ("label", "estimator"), [("0.5", "group_norm"), ("0.7", "dr_grpo"), ("0.7", "reinforce_baseline")]
 )
@@ -166,10 +176,10 @@ def test_ten_steps_of_zeros():
     ("label", "phrase"),
     [
         ("None", "None"),
-        ("two all", "type list"),
-        ("text", "type str"),
+        pytest.param("two all", "type list", marks=long_tail),
+        pytest.param("text", "type str", marks=long_tail),
         ("bare all", "a value of type float, not a dict with the key 'rewards'"),
-        ("wrong key all", "keys are 'reward'"),
+        pytest.param("wrong key all", "keys are 'reward'", marks=long_tail),
     ],
 )
 def test_a_reward_that_is_no_number(label, phrase):
@@ -177,6 +187,7 @@ def test_a_reward_that_is_no_number(label, phrase):
     assert isinstance(shown.bare, Crash) and len(shown.findings) == 1
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_an_agent_that_gives_no_reward():
     from openrlhf.utils.agent import SingleTurnAgentExecutor
@@ -225,6 +236,7 @@ def test_a_key_that_only_one_row_logs():
     assert proof.bits(shown.result.weights) == proof.bits(one_step()().weights)
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_keys_that_differ_by_task_get_their_own_means():
     flags = {"rollout__micro_batch_size": 1, "train__micro_batch_size": 1}
@@ -233,6 +245,7 @@ def test_keys_that_differ_by_task_get_their_own_means():
     assert (shown.result.steps[1]["passed"], shown.result.steps[1]["accuracy"]) == (0.75, 0.25)
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_logs_that_are_no_numbers():
     shown = prove(one_step("None log"), "ragged-column", "fix", "'accuracy'")
@@ -246,6 +259,7 @@ def test_one_empty_response_only_warns():
     assert math.isnan(shown.bare.steps[1]["kl"]) and shown.bare.is_finite
 
 
+@long_tail
 @WITH_EXECUTORS
 @pytest.mark.parametrize(("data", "micro"), [(every_row("empty all", size=4), 4), (rows("empty", size=4), 1)])
 def test_a_micro_batch_with_no_token(data, micro):
@@ -253,6 +267,7 @@ def test_a_micro_batch_with_no_token(data, micro):
     assert shown.bare.is_a(ZeroDivisionError)
 
 
+@long_tail
 @WITH_EXECUTORS
 def test_an_empty_response_makes_an_adaptive_kl_coefficient_nan():
     flags = AGENT | {"algo__kl__init_coef": 0.01, "algo__kl__target": 0.1, "train__num_episodes": 2}

@@ -15,6 +15,7 @@ from integrations.openrlhf.rig import VERSION, flag, pair
 from integrations.proof import needs, prove, untouched
 
 pytestmark = RUNS_HERE
+long_tail = pytest.mark.long_tail
 RULE = "non-finite-step"
 ANSWERED = [{"input": f"Door {number}?", "output": " left"} for number in range(24)]
 PAIRS = [pair(f"Door {number}?") for number in range(100)]
@@ -70,6 +71,7 @@ def test_a_nan_reward_that_is_left_in_gets_one_message():
     assert run.rules == ["non-finite-reward", RULE] and run.messages == ["non-finite-reward"] and run.result.is_finite
 
 
+@long_tail
 def test_a_bad_step_of_the_critic():
     action = in_one_process(rows(size=4), algo__advantage__estimator="gae", ds__zero_stage=3)
     messages = [proof.guarded(unstable.during(action, number)).findings[0].message for number in (1, 5)]
@@ -100,10 +102,12 @@ def test_a_reward_model_whose_head_has_another_name(tmp_path):
     assert untouched(scored_by(tmp_path, ds__value_head_prefix="reward_head")).has_moved
 
 
+@long_tail
 def test_a_language_model_given_as_the_reward_model():
     prove(scored_by(proof.model_folder()), "reward-head", "warn", "trained as a reward model")
 
 
+@long_tail
 def test_lora_leaves_the_new_head_frozen_and_unsaved():
     action = training(
         "rm",
@@ -137,6 +141,7 @@ def test_a_weight_sync_that_scrambles():
         prove(action, "policy-mismatch", "warn", "step 2")
 
 
+@long_tail
 @pytest.mark.processes
 def test_two_ranks_with_the_fault_on_one(tmp_path):
     command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -30,6 +30,7 @@ def test_collapsed_pairs_are_dropped_and_the_rest_train_as_if_alone():
     assert proof.bits(shown.result) == proof.bits(training("dpo", GOOD[:8])()) != proof.bits(shown.bare)
 
 
+@pytest.mark.long_tail
 def test_a_reward_model_is_not_saved_when_every_pair_collapsed():
     action = training("rm", [CUT] * 100, **BIG)
     assert action()
@@ -78,6 +79,7 @@ def test_a_checkpoint_that_was_made_without_rlguard(tmp_path):
     assert error.rule == "zero-steps" and "step 2" in str(error) and "dropped 8" in str(error)
 
 
+@pytest.mark.long_tail
 def test_a_checkpoint_that_was_made_without_the_pairs(tmp_path):
     first, resume = interrupted([CUT] * 4 + GOOD[:12], tmp_path / "guarded")
     proof.guarded(first)
@@ -89,6 +91,7 @@ def test_a_checkpoint_that_was_made_without_the_pairs(tmp_path):
     prove(resume, "identical-pair", "warn", "its checkpoint does not show")
 
 
+@pytest.mark.long_tail
 def test_a_first_start_with_the_flag_that_resumes(tmp_path):
     prove(interrupted([CUT] * 4 + GOOD[:8], tmp_path)[1], "identical-pair", "fix")
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from verl.trainer.ppo.metric_utils import process_validation_metrics
@@ -102,7 +103,9 @@ def with_prime(*divisors):
 
 
 @pytest.mark.processes
-def test_the_prime_manager():
+def test_the_prime_manager(monkeypatch):
+    # For speed only: it would fork 64 processes for two samples.
+    monkeypatch.setattr("verl.workers.reward_manager.prime.ProcessPoolExecutor", lambda **_: ProcessPoolExecutor(2))
     assert untouched(with_prime(1, 2)) == [1.0, 0.5]
     assert prove(with_prime(1, 0), "failed-rollout", "warn", "1 of 2 samples").bare == [1.0, 0.0]
     assert prove(with_prime(0, 0), "failed-rollout", "raise", "2 of 2 samples").bare == [0.0, 0.0]
