@@ -5,10 +5,11 @@ import json
 import pytest
 
 from integrations import proof
+from integrations.verl.rig import VERSION
 
-pytestmark = pytest.mark.processes
 long_tail = pytest.mark.long_tail
-# Whole commands, such as test_main_ppo.py's, are switched on by the variable too.
+# From 0.9 on, test_main_ppo.py shows that the variable reaches every process of the whole command.
+pytestmark = [pytest.mark.processes, long_tail] if VERSION >= (0, 9) else pytest.mark.processes
 ACTIVATIONS = ["install", pytest.param("variable", marks=long_tail)]
 
 

@@ -71,6 +71,7 @@ def test_a_healthy_run(unguarded):
     assert job.report["verified"] == ["weights finite; 0 of 4 steps skipped; weights moved (the model)"]
 
 
+@long_tail
 def test_a_run_that_resumes_at_the_end_of_an_epoch(unguarded, tmp_path):
     bare, checkpoints = unguarded
     shutil.copytree(checkpoints, tmp_path, dirs_exist_ok=True)
