@@ -131,6 +131,7 @@ class _Process:
             self._rules_off = {rule for rule, action in event.get("rules", {}).items() if action == "off"}
         elif kind in ("unwatched", "part", "checked"):
             self._has_checked |= kind == "checked"
+            self.is_old &= "parts" not in event and "part" not in event  # its first line may be torn
             self._coverage.take(event)
         elif kind == "verified":
             if int(event["run"]) not in self._verified and len(self._verified) >= MOST:

@@ -63,4 +63,6 @@ def _stand_down(check: Check, error: BaseException, channel: Channel) -> None:
     else:
         check.failure = own_rules.describe_failure(error) if check.rule.is_the_users else log.describe_bug(error)
     record.failure(name, check.failure, rules=[name])
-    log.notice(f"the rule {name} stands down and the run goes on without it: {check.failure}", channel)
+    # A user's rule is likely to fail alike in every process, so only one of them says so.
+    text = f"the rule {name} stands down and the run goes on without it: {check.failure}"
+    log.notice(text, channel if check.rule.is_the_users else None)

@@ -4,7 +4,6 @@ from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.torch import _models
-from rlguard.adapters.torch._progress import Progress
 from rlguard.events import Setup, Step, Weights
 from rlguard.patch.call import Call
 from rlguard.patch.guard import RUN, HookBody, guard
@@ -37,11 +36,9 @@ def backward(call: Call) -> None:
         role = ("critic" if hasattr(trainer, "critic") else "policy") if online else "model"
         if not online and trainer is not None:
             call.run.name_after(trainer)
-        memory["progress"] = Progress(
-            call.run, call.place, engine.optimizer, engine.module, role=role, from_rewards=online
-        )
-        models = _models.fields(engine.module, engine.optimizer, getattr(trainer, "ref_model", None))
-        call.emit(Setup(**models, tokenizer=getattr(trainer, "tokenizer", None), **_sizes(engine)))
+        more = {"tokenizer": getattr(trainer, "tokenizer", None), **_sizes(engine)}
+        reference = getattr(trainer, "ref_model", None)
+        memory["progress"] = _models.follow(call, engine.optimizer, engine.module, role, reference, **more)
     memory["progress"].losses.append(call["loss"].detach() / engine.gradient_accumulation_steps())
 
 

@@ -1,11 +1,28 @@
-"""The fields of a Setup that describe the models."""
+"""Describes the models of a run, and starts to follow the one that is trained."""
 
 from typing import Any
 
 from rlguard.adapters.torch import _weights
+from rlguard.adapters.torch._progress import Progress
+from rlguard.events import Setup
+from rlguard.patch import releases
+from rlguard.patch.call import Call
+
+
+def follow(call: Call, optimizer: Any, model: Any, role: str, reference: Any = None, **more: Any) -> Progress:
+    """Return what follows this optimizer. The first call starts that, and emits a Setup with `more` fields."""
+    memory = call.memory(optimizer)
+    if "progress" not in memory:
+        place = f"{releases.label(call.target.package)}, {call.run.name or type(call.instance).__name__}"
+        memory["progress"] = Progress(call.run, place, optimizer, model, role=role, from_rewards=role == "policy")
+        if hasattr(model, "named_parameters"):  # Megatron has a list of pieces
+            call.emit(Setup(**fields(model, optimizer, reference), **more))
+    progress: Progress = memory["progress"]
+    return progress
 
 
 def fields(model: Any, optimizer: Any, reference: Any = None) -> dict[str, Any]:
+    """Return the fields of a Setup."""
     trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
     return {
         "model": model,

@@ -112,11 +112,5 @@ def saving(call: Call) -> None:
         memory["progress"].look("save")
 
 
-def _begin(call: Call, role: str) -> Any:
-    optimizer, model = _optimizer(call), _part(call, "module")
-    memory = call.memory(optimizer)
-    if "progress" not in memory:
-        memory["progress"] = Progress(call.run, call.place, optimizer, model, role=role, from_rewards=role == "policy")
-        if hasattr(model, "named_parameters"):  # Megatron has a list of pieces
-            call.emit(Setup(**_models.fields(model, optimizer)))
-    return memory["progress"]
+def _begin(call: Call, role: str) -> Progress:
+    return _models.follow(call, _optimizer(call), _part(call, "module"), role)
