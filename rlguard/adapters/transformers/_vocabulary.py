@@ -48,8 +48,9 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     """An id that the tokenizer lacks is `unknown-token`'s business."""
-    known = range(len(tokenizer))
-    return str(tokenizer.decode([int(each) for each in ids if int(each) in known], clean_up_tokenization_spaces=False))
+    ordinary, added = range(tokenizer.vocab_size), tokenizer.added_tokens_decoder  # len() builds the whole vocabulary
+    known = [each for each in map(int, ids) if each in ordinary or each in added]
+    return str(tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
 
 @contextlib.contextmanager

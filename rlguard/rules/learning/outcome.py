@@ -5,6 +5,8 @@ from rlguard.rules.base import Verified, counted
 
 
 def after(weights: Weights) -> str:
+    if not weights.steps:  # the trainer may have taken some out of sight
+        return "before rlguard had seen an optimizer step"
     return f"after {counted(weights.steps, 'optimizer step')} of this job"
 
 
