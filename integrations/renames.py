@@ -146,17 +146,25 @@ def _parameters(code):
 
 
 def _rename_variables(function, names):
-    def rewritten(code):
-        fields = {key: tuple(map(renamed, getattr(code, key))) for key in ("co_varnames", "co_cellvars", "co_freevars")}
-        inner = tuple(rewritten(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    own_parameters = _parameters(function.__code__)
+
+    def rewritten(code, names):
+        keys = ("co_varnames", "co_cellvars", "co_freevars")
+        fields = {key: tuple(_renamed(each, names) for each in getattr(code, key)) for key in keys}
+        # An inner function may take a parameter of the same name, which its callers pass by keyword.
+        inner = tuple(
+            rewritten(each, names - (own_parameters & _parameters(each))) if isinstance(each, CodeType) else each
+            for each in code.co_consts
+        )
         return code.replace(**fields, co_consts=inner)
 
-    def renamed(each):
-        return each + _SUFFIX if each in names else each
-
-    function.__code__ = rewritten(function.__code__)
+    function.__code__ = rewritten(function.__code__, names)
     if function.__kwdefaults__:
-        function.__kwdefaults__ = {renamed(key): value for key, value in function.__kwdefaults__.items()}
+        function.__kwdefaults__ = {_renamed(key, names): value for key, value in function.__kwdefaults__.items()}
+
+
+def _renamed(name, names):
+    return name + _SUFFIX if name in names else name
 
 
 def _translate_keyword(target, old, new):
@@ -205,6 +213,10 @@ class Outcome:
     @property
     def findings(self):
         return [each["first"]["message"] for rule in self.report["rules"] for each in rule["findings"]]
+
+    @property
+    def actions(self):
+        return [(rule["rule"], each["action"]) for rule in self.report["rules"] for each in rule["findings"]]
 
 
 def outcome_of(action, *changes):
@@ -258,10 +270,23 @@ def _is_named(name, report):
     )
 
 
+def names_on_the_path_of(action, package):
+    """Return the names at the targets that the action calls, and all locals, as some are read from other frames."""
+
+    def targets():
+        rlguard.install()
+        proof.outcome(action)
+        return [f"{each.target}." for each in rlguard.status() if each.calls]
+
+    names, called = names_read_by(package), in_a_child(targets)
+    return [name for name in names if name.kind == "local" or any(each.startswith(f"{name.path}.") for each in called)]
+
+
 def assert_no_repair_is_wrong(names, action, rule):
     """The action has a fault of that rule. Under each rename, it must end in one of the ways in which it may.
 
     Those are the right repair, the unguarded run, and the run without that rule, in which a later guard may step in.
+    If the repair is out of reach, the rule may also stop the run once it sees the harm.
     """
     bare, right = in_a_child(lambda: proof.bits(proof.outcome(action))), outcome_of(action)
     allowed = (right.bits, bare, in_a_child(lambda: proof.bits(proof.guarded(action, rules={rule: "off"}).result)))
@@ -269,7 +294,8 @@ def assert_no_repair_is_wrong(names, action, rule):
     wrong = []
     for name in names:
         renamed = outcome_of(action, renaming(name))
-        if renamed.bits not in allowed or not _is_named(name, renamed.report):
+        is_stopped = (rule, "raise") in renamed.actions and (rule, "fix") not in renamed.actions
+        if not (renamed.bits in allowed or is_stopped) or not _is_named(name, renamed.report):
             wrong.append((name, str(renamed.bits)[:60], renamed.findings))
     assert not wrong, "\n".join(map(str, wrong))
 

@@ -31,7 +31,8 @@ def test_no_rename_is_clean(alone):
 @pytest.mark.long_tail
 @pytest.mark.parametrize("rule", ["non-finite-reward", pytest.param("non-finite-step", marks=WITH_DISPATCH)])
 def test_no_rename_gives_a_wrong_repair(rule):
-    renames.assert_no_repair_is_wrong(renames.names_read_by(rig.PACKAGE), FAULTS[rule], rule)
+    names = renames.names_on_the_path_of(FAULTS[rule], rig.PACKAGE)
+    renames.assert_no_repair_is_wrong(names, FAULTS[rule], rule)
 
 
 @WITH_DISPATCH

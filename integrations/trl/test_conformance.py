@@ -8,7 +8,8 @@ from integrations.trl import rig
 from integrations.trl.rig import PROMPTS, VERSION
 
 STEPS = {"Step": "can_skip scaled", "Weights": "base_rate"}
-TABLE = {"Dataset": "label length dropped bad_columns"}
+TABLE = {"Dataset": "label length bad_columns"}
+FILTERED = {"Dataset": "dropped"}
 BATCHES = {"Tokens": "embedding_size frozen_embedding unknown_ids shuffled"}
 ANSWERS = {"Tokens": "stop_ids untrained_stop_ids cut"}
 PAIRS = {"Dataset": "identical"}
@@ -24,16 +25,18 @@ def offline(name, *events, stream=False, **expected):
 
 def online(name, *events, **expected):
     action = rig.training(name, PROMPTS, given={"reward_funcs": rig.alternating})
-    return Trainer(action, [STEPS, TABLE, GENERATION, *events], watched=ONLINE, **expected)
+    return Trainer(action, [STEPS, TABLE, FILTERED, GENERATION, *events], watched=ONLINE, **expected)
 
 
 TRAINERS = {
-    "SFT": offline("SFT", TABLE, ANSWERS, {"Dataset": "cuts answers without_loss keeps_a_stop"}),
-    "DPO": offline("DPO", TABLE, ANSWERS, PAIRS, {"Dataset": "cuts answers", "Setup": "reference_model"}),
-    "Reward": offline("Reward", TABLE, PAIRS, {"Setup": "reward_heads"}, lacking=("loss_mask",)),
-    "KTO": offline("KTO", TABLE, ANSWERS, {"Dataset": "cuts", "Setup": "reference_model"}),
-    "CPO": offline("CPO", TABLE, ANSWERS, PAIRS, {"Dataset": "cuts"}),
-    "ORPO": offline("ORPO", TABLE, ANSWERS, PAIRS, {"Dataset": "cuts"}),
+    "SFT": offline("SFT", TABLE, FILTERED, ANSWERS, {"Dataset": "cuts answers without_loss keeps_a_stop"}),
+    "DPO": offline("DPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts answers", "Setup": "reference_model"}),
+    "Reward": offline("Reward", TABLE, FILTERED, PAIRS, {"Setup": "reward_heads"}, lacking=("loss_mask",)),
+    "KTO": offline(
+        "KTO", TABLE, FILTERED if VERSION >= (1, 10) else {}, ANSWERS, {"Dataset": "cuts", "Setup": "reference_model"}
+    ),
+    "CPO": offline("CPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts"}),
+    "ORPO": offline("ORPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts"}),
     "SFT on a stream": offline("SFT", ANSWERS, {"Dataset": "without_loss"}, stream=True, lacking=("dataset_size",)),
     "DPO on a stream": offline("DPO", ANSWERS, PAIRS, stream=True, lacking=("dataset_size",)),
     **{name: online(name, EVERY_RL_LOOP, GROUPS) for name in rig.GROUP_TRAINERS},

@@ -33,7 +33,8 @@ def test_no_rename_is_clean(alone):
 @pytest.mark.long_tail
 @pytest.mark.parametrize("rule", FAULTS)
 def test_no_rename_gives_a_wrong_repair(rule):
-    renames.assert_no_repair_is_wrong(renames.names_read_by("trl"), FAULTS[rule], rule)
+    names = renames.names_on_the_path_of(FAULTS[rule], "trl")
+    renames.assert_no_repair_is_wrong(names, FAULTS[rule], rule)
 
 
 def test_a_renamed_local_that_the_repair_needs():

@@ -21,7 +21,8 @@ def test_no_rename_is_clean(alone):
 @pytest.mark.long_tail
 def test_no_rename_gives_a_wrong_repair():
     WITH_A_NAN_REWARD()
-    renames.assert_no_repair_is_wrong(renames.names_read_by("verl"), WITH_A_NAN_REWARD, "non-finite-reward")
+    names = renames.names_on_the_path_of(WITH_A_NAN_REWARD, "verl")
+    renames.assert_no_repair_is_wrong(names, WITH_A_NAN_REWARD, "non-finite-reward")
 
 
 @HAS_A_WORKER
