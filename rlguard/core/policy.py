@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlguard import supported
@@ -16,7 +16,7 @@ from rlguard.core.run_state import RunState
 from rlguard.events import Dataset, Event, Source
 from rlguard.output import dashboard, evidence, ledger, log, wording
 from rlguard.rules.base import Fault
-from rlguard.rules.repairs import Repair
+from rlguard.rules.repairs import Edits, Repair
 
 _UNCHANGED = "none; nothing was changed"
 
@@ -91,6 +91,21 @@ def judge(fault: Fault, scene: Scene, action: str = "") -> bool:
         causes.note(fault, fault.chain.explains, scene.run.notes)
         _report(fault, scene, "warn", _why_unchanged(fault))
     return False
+
+
+def repeater(fault: Fault, place: str) -> Callable[[Edits], bool]:
+    """Return a way for a fast path to make and count a routine repair again, after `judge` has had it made once.
+
+    That does nothing and returns False once the settings have changed, or the findings have been cleared.
+    """
+    active, key = settings.active, (fault.rule.name, place, "fix", True, fault.identity)
+
+    def repeat(edits: Edits) -> bool:
+        if allowed := settings.active is active and ledger.count_again(key):
+            repairing.apply(edits)
+        return allowed
+
+    return repeat
 
 
 @contextlib.contextmanager

@@ -64,6 +64,13 @@ def enter(fault: Fault, place: str, action: str, routine: bool, describe: Descri
     return _entries[key].identity, new
 
 
+def count_again(key: tuple[str, str, str, bool, str]) -> bool:
+    """Count a finding once more, and return whether it was known."""
+    if known := _entries.get(key):
+        known.tally.add()
+    return known is not None
+
+
 def findings() -> list[Finding]:
     return [dataclasses.replace(entry.finding, count=entry.tally.count) for entry in list(_entries.values())]
 

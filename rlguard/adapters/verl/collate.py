@@ -8,8 +8,9 @@ from typing import Any
 
 from rlguard.adapters.torch import _padding
 from rlguard.adapters.verl import _columns
+from rlguard.core import policy
 from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard
+from rlguard.patch.guard import ATTEMPT, LOOK, HookBody, guard
 from rlguard.rules.data import empty_batch, malformed_batch, ragged_column
 from rlguard.rules.repairs import Edits, set_item
 
@@ -18,11 +19,23 @@ _CHAT = "raw_prompt"
 _IDS = "raw_prompt_ids"
 _VERLS_OWN = frozenset({_CHAT, _IDS})
 
+_repeaters: list[Callable[[Edits], bool]] = []
+"""It holds the way to repeat the latest reshaping, once there has been one."""
+
+
+def _glance(rows: list[Any], batch: dict[str, Any]) -> object:
+    """verl's own columns may need the same repair in every batch, and judging it anew would cost as much again."""
+    keys = _to_reshape(batch, len(rows))
+    if keys is None or not _VERLS_OWN.issuperset(keys):
+        return LOOK
+    return None if not keys or _repeaters[0](_reshape(batch, keys, rows)) else LOOK
+
 
 @guard(
     "verl.utils.dataset.rl_dataset:collate_fn",
     rules=[ragged_column.RULE, empty_batch.RULE, malformed_batch.RULE],
     reads=["data_list"],
+    fast_path=lambda args, _: _repeaters and type(args[0]) is list and args[0] and functools.partial(_glance, args[0]),
 )
 def collate(call: Call) -> HookBody:
     rows = call["data_list"]
@@ -45,7 +58,9 @@ def collate(call: Call) -> HookBody:
         # The user's code may do arithmetic on these. If their shapes ever clash, `DataProto.concat` mends that.
         keys = [key for key in keys if key == _IDS or not _holds_numbers(call.result[key])]
     if keys and _stacks_lists(call.wrapped):
-        yield ragged_column.reshaped(keys, functools.partial(_reshape, call.result, keys, rows))
+        fault = ragged_column.reshaped(keys, functools.partial(_reshape, call.result, keys, rows))
+        if (yield fault):
+            _repeaters[:] = [policy.repeater(fault, call.place)]
 
 
 def _to_reshape(batch: dict[str, Any], size: int) -> list[str] | None:
