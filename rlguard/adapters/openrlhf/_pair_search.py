@@ -12,7 +12,7 @@ from rlguard.adapters import _callers
 from rlguard.adapters.openrlhf import _own_items
 from rlguard.adapters.openrlhf._byte_screen import ByteScreen, Length
 from rlguard.adapters.transformers import _vocabulary
-from rlguard.core import signals
+from rlguard.core import policy, signals
 from rlguard.core.owned import Owned
 
 _CHUNK = 256
@@ -112,6 +112,8 @@ def _search_in_batches(dataset: Any) -> Found:
         pairs = _texts(dataset, rows)
         unequal = {row: pair for row, pair in pairs.items() if pair[0] != pair[1]}
         lengths = screen.measure(unequal, limit - 1, encode) if screen else {}
+        if policy.is_collecting():  # each row that may be too long will be tokenised, which is quicker in a batch
+            lengths = {row: each for row, each in lengths.items() if not each or not each.least <= limit < each.most}
         unsure = [row for row in unequal if row not in lengths]
         ids = encode([text for row in unsure for text in pairs[row]])
         short: set[int] = set()
