@@ -35,5 +35,6 @@ if __name__ == "__main__":
             f"compute_advantage, {estimator}, 1,024 rows of 1,024",
             lambda estimator=estimator: bare_advantage(batch, estimator, config=rig.ALGORITHM),
             lambda estimator=estimator: advantage(batch, estimator, config=rig.ALGORITHM),
-            rounds=150 if estimator == "grpo" else 30,
+            rounds=40 if estimator == "grpo" else 8,
+            repeats=4,  # the allocator may fault 8 MB in on every other call, which must not fall to one side
         )
