@@ -16,8 +16,15 @@ EVENTS = {
 }
 
 
+def rounds_differently(output):
+    """Equal log-probs would mean that the trainer has taken the engine's for its own."""
+    output["rollout_logprobs"] = [[-1.001] * len(row) for row in output["response_ids"]]
+
+
 def trainer(steps=2, **settings):
-    return Trainer(workers.training(4, settings=settings), [EVERY_RL_LOOP, EVENTS], steps, ONLINE)
+    return Trainer(
+        workers.training(4, settings=settings, edit=lambda: rounds_differently), [EVERY_RL_LOOP, EVENTS], steps, ONLINE
+    )
 
 
 TRAINERS = {

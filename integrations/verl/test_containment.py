@@ -129,5 +129,7 @@ ray.shutdown()
 @pytest.mark.long_tail
 @pytest.mark.parametrize("failing", ["fails_before", "fails_after"])
 def test_a_bug_in_each_hook_of_rays_layer(ray_sandbox, failing):
-    done = ray_sandbox.python("-c", RAY_DRIVER, json.dumps(ray_sandbox.init_options()), failing, bugs=True)
+    done = ray_sandbox.python(
+        "-c", RAY_DRIVER, json.dumps(ray_sandbox.init_options()), failing, variables={}, bugs=True
+    )
     assert "the task gave 7" in done.stdout and "failed: {'failed'}" in done.stdout, done.stdout + done.stderr
