@@ -22,7 +22,9 @@ class TargetMissing(Exception):
 
 def owner_in(module: ModuleType, binding: Binding) -> type | ModuleType:
     name = binding.target.class_name
-    owner = binding.unit.host.classes.behind(vars(module).get(name)) if name else module
+    owner = vars(module).get(name) if name else module
+    if binding.target.remote:
+        owner = binding.unit.host.classes.behind(owner)
     if not isinstance(owner, (type, ModuleType)):
         raise TargetMissing(f"{module.__name__} has no class {name}")
     return owner

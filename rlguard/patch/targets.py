@@ -16,6 +16,8 @@ class Target:
     """This is the last release that is known to have it, if a later one has removed it."""
     framework: str = ""
     """The package that the guard serves, where the target lives in another."""
+    remote: bool = False
+    """Its class may stand behind a decorator that sends it to other processes, and the guard is proved there."""
 
     @property
     def module(self) -> str:

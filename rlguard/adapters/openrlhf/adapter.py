@@ -16,7 +16,7 @@ STEP = frame_of(
     Target(f"{_TRAINERS}:BasePPOTrainer.train_step", "0.9.10"), local_names=["global_step"], emits=[Rollouts]
 )
 OLDER_STEP = frame_of(
-    Target(f"{_TRAINERS}:PPOTrainer.fit", "0.8.11", "0.8.11"), local_names=["steps"], emits=[Rollouts]
+    Target(f"{_TRAINERS}:PPOTrainer.fit", "0.8.11", "0.8.11", remote=True), local_names=["steps"], emits=[Rollouts]
 )
 
 

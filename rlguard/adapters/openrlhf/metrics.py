@@ -11,8 +11,8 @@ _LOG = "save_logs_and_checkpoints"
 
 @guard(
     *_offline.trainers(_LOG),
-    Target(f"openrlhf.trainer.ppo_trainer:PPOTrainer.{_LOG}", "0.8.11"),
-    Target(f"openrlhf.trainer.ppo_trainer_async:TrainingActor.{_LOG}", "0.8.11"),
+    Target(f"openrlhf.trainer.ppo_trainer:PPOTrainer.{_LOG}", "0.8.11", remote=True),
+    Target(f"openrlhf.trainer.ppo_trainer_async:TrainingActor.{_LOG}", "0.8.11", remote=True),
     reads=["logs_dict"],
 )
 def log(call: Call) -> HookBody:

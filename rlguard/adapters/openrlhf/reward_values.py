@@ -19,8 +19,8 @@ _FUNCTION = "the reward function or server"
 
 
 @guard(
-    Target(f"{_ENGINE}:RolloutRayActor.generate_responses", "0.10.4"),
-    Target(f"{_ENGINE}:LLMRayActor.generate_responses", "0.9.10", through="0.9.10"),
+    Target(f"{_ENGINE}:RolloutRayActor.generate_responses", "0.10.4", remote=True),
+    Target(f"{_ENGINE}:LLMRayActor.generate_responses", "0.9.10", through="0.9.10", remote=True),
     rules=[failed_rollout.RULE, malformed_reward.RULE],
     run_of=instance,
 )

@@ -65,7 +65,7 @@ def gradient_accumulation(call: Call) -> HookBody:
 
 
 @guard(
-    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", "0.8.11"),
+    Target("openrlhf.trainer.ray.ppo_actor:PolicyModelActor.save_model", "0.8.11", remote=True),
     rules=[zero_steps.RULE],
     run_of=instance,
 )
