@@ -21,6 +21,8 @@ from rlguard.rules.repairs import Edits, Repair
 _UNCHANGED = "none; nothing was changed"
 
 _collected: list[Fault] | None = None
+repeaters: dict[str, Callable[[Edits], bool]] = {}
+"""They go by rule. Each does nothing and returns False after the settings change or the findings are cleared."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -93,11 +95,8 @@ def judge(fault: Fault, scene: Scene, action: str = "") -> bool:
     return False
 
 
-def repeater(fault: Fault, place: str) -> Callable[[Edits], bool]:
-    """Return a way for a fast path to make and count a routine repair again, after `judge` has had it made once.
-
-    That does nothing and returns False once the settings have changed, or the findings have been cleared.
-    """
+def allow_repeats(fault: Fault, place: str) -> None:
+    """Give a fast path a way to make and count a routine repair again, after `judge` has had it made once."""
     active, key = settings.active, (fault.rule.name, place, "fix", True, fault.identity)
 
     def repeat(edits: Edits) -> bool:
@@ -105,7 +104,7 @@ def repeater(fault: Fault, place: str) -> Callable[[Edits], bool]:
             repairing.apply(edits)
         return allowed
 
-    return repeat
+    repeaters[fault.rule.name] = repeat
 
 
 @contextlib.contextmanager

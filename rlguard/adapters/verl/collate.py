@@ -18,9 +18,7 @@ from rlguard.rules.repairs import Edits, set_item
 _CHAT = "raw_prompt"
 _IDS = "raw_prompt_ids"
 _VERLS_OWN = frozenset({_CHAT, _IDS})
-
-_repeaters: list[Callable[[Edits], bool]] = []
-"""It holds the way to repeat the latest reshaping, once there has been one."""
+_RULE = ragged_column.RULE.name
 
 
 def _glance(rows: list[Any], batch: dict[str, Any]) -> object:
@@ -28,14 +26,16 @@ def _glance(rows: list[Any], batch: dict[str, Any]) -> object:
     keys = _to_reshape(batch, len(rows))
     if keys is None or not _VERLS_OWN.issuperset(keys):
         return LOOK
-    return None if not keys or _repeaters[0](_reshape(batch, keys, rows)) else LOOK
+    return None if not keys or policy.repeaters[_RULE](_reshape(batch, keys, rows)) else LOOK
 
 
 @guard(
     "verl.utils.dataset.rl_dataset:collate_fn",
     rules=[ragged_column.RULE, empty_batch.RULE, malformed_batch.RULE],
     reads=["data_list"],
-    fast_path=lambda args, _: _repeaters and type(args[0]) is list and args[0] and functools.partial(_glance, args[0]),
+    fast_path=lambda args, _: (
+        _RULE in policy.repeaters and type(rows := args[0]) is list and rows and functools.partial(_glance, rows)
+    ),
 )
 def collate(call: Call) -> HookBody:
     rows = call["data_list"]
@@ -60,7 +60,7 @@ def collate(call: Call) -> HookBody:
     if keys and _stacks_lists(call.wrapped):
         fault = ragged_column.reshaped(keys, functools.partial(_reshape, call.result, keys, rows))
         if (yield fault):
-            _repeaters[:] = [policy.repeater(fault, call.place)]
+            policy.allow_repeats(fault, call.place)
 
 
 def _to_reshape(batch: dict[str, Any], size: int) -> list[str] | None:
