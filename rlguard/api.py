@@ -1,4 +1,4 @@
-"""The public functions. Everything else in the package is private."""
+"""These are the public names. Everything else in the package is private."""
 
 import os
 from collections.abc import Iterable, Mapping

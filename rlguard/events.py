@@ -1,4 +1,4 @@
-"""What a run looks like to a rule, whatever the framework: plain, read-only data.
+"""An event is what a run looks like to a rule, whatever the framework: plain, read-only data.
 
 An adapter may give a function for any field. It is called when the field is first read, so a costly field costs nothing
 until a rule needs it. A field that a framework cannot supply is None.

@@ -10,6 +10,7 @@ import pytest
 
 import rlguard
 from rlguard import rules
+from rlguard.core import policy
 from rlguard.core import run as runs
 from rlguard.core.channel import Channel
 from rlguard.events import Dataset, Rollouts
@@ -251,3 +252,13 @@ def test_a_lazy_field_that_fails_costs_only_the_rule_that_reads_it(add_rule, con
     (line,) = capsys.readouterr().err.splitlines()
     assert "the rule long-answer stands down" in line and "its event's lengths: RuntimeError" in line
     assert contained.pop()
+
+
+def test_a_routine_repair_is_repeated_only_under_the_settings_that_allowed_it(core):
+    core.total((1, 2))
+    place = next(each.place for each in registry.bindings_of("toyrl") if each.target.attribute == "total")
+    policy.allow_repeats(ragged_column.reshaped(["rows"], list), place)
+    repeat, batch = policy.repeaters["ragged-column"], {}
+    assert repeat([set_item(batch, "first", 1)]) and [each.count for each in rlguard.findings()] == [2]
+    rlguard.install("warn")
+    assert not repeat([set_item(batch, "second", 2)]) and batch == {"first": 1}

@@ -5,7 +5,7 @@ from integrations.skyrl import rig, test_steps, workers
 from integrations.skyrl.rig import training
 
 # They need GPU workers, or the entry point's Ray cluster.
-OUT_OF_REACH = {"skyrl.coverage.supervised_trainer", "skyrl.datasets.entry_point"}
+OUT_OF_REACH = {"skyrl.setup.supervised_trainer", "skyrl.datasets.entry_point"}
 
 
 @proof.together_and_alone
@@ -28,7 +28,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, tmp_path, alone):
     unreached = (
         containment.break_each_hook([rig.PACKAGE], actions, contained_errors_fail_the_test, alone=alone) - OUT_OF_REACH
     )
-    assert all("adapter_steps" in name and rig.VERSION < (0, 2) for name in unreached), unreached
+    assert all("skyrl.steps." in name and rig.VERSION < (0, 2) for name in unreached), unreached
 
 
 @proof.together_and_alone

@@ -16,7 +16,7 @@ from tests import interrupting
 SCORED = {"given": {"reward_funcs": rig.alternating}, "max_steps": 1}
 TEXTS = [{"text": "Go left"}] * 4
 # The runs below do not use AsyncGRPO, SDPO or paged generation. tests/test_containment.py breaks those hooks on stubs.
-OUT_OF_REACH = ("async_", "paged_generation", "sdpo")
+OUT_OF_REACH = ("async_", "generate_batch", "sdpo")
 # Where TRL counts each function's rewards itself, this one runs only on the way to a crash.
 BEFORE_A_CRASH = "before_each_function"
 

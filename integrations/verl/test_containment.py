@@ -27,23 +27,23 @@ from integrations.verl.rig import VERSION
 
 OUT_OF_REACH = {
     # They need Ray or a training worker. test_main_ppo.py breaks them in the whole command.
-    "verl.adapter.queued_batch",
-    "verl.adapter_sft.first_batches",
-    "verl.adapter_steps.engine_batch",
-    "verl.adapter_steps.older_update",
-    "verl.adapter_steps.optimizer_step",
-    "verl.adapter_steps.saving",
-    "verl.adapter_steps.schedule",
-    "verl.adapter_tokens.first_queued_batches",
+    "verl.rollouts.queued_batch",
+    "verl.sft.first_batches",
+    "verl.steps.engine_batch",
+    "verl.steps.older_update",
+    "verl.steps.optimizer_step",
+    "verl.steps.saving",
+    "verl.steps.schedule",
+    "verl.tokens.first_queued_batches",
     "verl.failed_samples.each_poll",
     "verl.failed_samples.in_worker",
     "verl.failed_samples.sample",
     "verl.filtering.each_poll",
     "verl.stops.in_worker",
     # Only a supervised trainer's or a resuming trainer's calls count.
-    "verl.adapter_sft.training_begins",
-    "verl.adapter_tokens.training_begins",
-    "verl.resuming.loader_state",
+    "verl.sft.training_begins",
+    "verl.tokens.training_begins",
+    "verl.zero_steps.loader_state",
     # Only a failed call runs it.
     "verl.blind_rewards.handler",
     # It starts 64 processes a call.

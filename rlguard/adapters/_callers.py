@@ -1,4 +1,4 @@
-"""Who called a guarded function, and whose code a method is."""
+"""Tells who has called a guarded function, and whose code a method is."""
 
 import itertools
 from types import FrameType

@@ -1,4 +1,4 @@
-"""An exception's type and place, without its text, which may quote training data."""
+"""Gives an exception's type and place, without its text, which may quote training data."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""`rlguard.Run`, the adapter that users feed themselves, from a hand-written training loop."""
+"""`rlguard.Run` is the adapter that users feed themselves, from a hand-written training loop."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The places at which `rlguard check -- COMMAND` ends a process, before it can train, save or submit anything.
+"""Ends a process of `rlguard check -- COMMAND` before it can train, save or submit anything.
 
 They are patched apart from the guards, so that they hold also if the command switches rlguard off.
 """

@@ -1,4 +1,4 @@
-"""`rlguard check -- COMMAND`: runs the command up to its first optimizer step, and says what the run would do."""
+"""`rlguard check -- COMMAND` runs the command up to its first optimizer step, and says what the run would do."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`rlguard check FILE`: how much of a dataset survives a tokenizer and a length."""
+"""`rlguard check FILE` says how much of a dataset survives a tokenizer and a length."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`--fail-on`: findings that make a command exit with 1."""
+"""`--fail-on` turns a job's findings into an exit code."""
 
 import argparse
 

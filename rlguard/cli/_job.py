@@ -1,4 +1,4 @@
-"""What the records of a job's processes add up to. Its size is bounded, however many there are."""
+"""A Job is what the records of its processes add up to. Its size is bounded, however many there are."""
 
 from collections import Counter
 from collections.abc import Sequence

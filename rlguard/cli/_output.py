@@ -1,4 +1,4 @@
-"""Writing to a terminal, a pipe or a file that may be closed or full."""
+"""Writes to a terminal, a pipe or a file that may be closed or full."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The one way in which the processes of a job talk to each other."""
+"""A Channel is the one way in which the processes of a job talk to each other."""
 
 import os
 import time

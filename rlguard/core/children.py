@@ -1,4 +1,4 @@
-"""The variables that carry install()'s settings to child processes."""
+"""Sets the variables that carry install()'s settings to child processes."""
 
 import os
 import site

@@ -1,4 +1,4 @@
-"""The exceptions that rlguard raises."""
+"""rlguard raises these exceptions."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""`max_loss`: the share of a training set that all rules together may find to be lost."""
+"""Enforces `max_loss`, the share of a training set that all rules together may find to be lost."""
 
 from rlguard.core import policy, settings
 from rlguard.events import RowCount

@@ -1,4 +1,4 @@
-"""The one way to do a thing only once, such as saying it. This module is loaded at interpreter start."""
+"""This is the one way to do a thing only once, such as saying it. It is loaded at interpreter start."""
 
 
 class Once:

@@ -1,4 +1,4 @@
-"""Rules that users declare. Each becomes a Check like rlguard's own, and takes the same path."""
+"""Holds the rules that users declare. Each becomes a Check like rlguard's own, and takes the same path."""
 
 import functools
 import inspect

@@ -1,5 +1,4 @@
-"""A process of the command that `rlguard check -- COMMAND` runs: it notes what it sees, and goes no further than the
-first backward pass.
+"""Under `rlguard check -- COMMAND`, a process notes what it sees, and goes no further than its first backward pass.
 
 It does not end by an exception, as a `finally` block might save a model. It waits to be killed.
 """

@@ -1,4 +1,4 @@
-"""What a run remembers. The policy and the outputs read this, and `Run` adds the ways to feed it."""
+"""Holds what a run remembers. The policy and the outputs read this, and `Run` adds the way to feed it."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""The settings, from arguments and variables.
+"""Works out the settings from arguments and variables.
 
 Loaded at interpreter start, so what only a rare path needs is imported there.
 """

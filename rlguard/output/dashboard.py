@@ -1,4 +1,4 @@
-"""The counts that go into a framework's own metrics: for each rule, the findings of all the job's processes so far."""
+"""Counts each rule's findings over all the job's processes, for the framework's own metrics."""
 
 import os
 from collections import Counter

@@ -1,4 +1,4 @@
-"""This process's findings. Repeats are counted, so memory stays bounded."""
+"""Keeps this process's findings. Repeats are counted, so memory stays bounded."""
 
 import dataclasses
 import hashlib

@@ -1,4 +1,4 @@
-"""Output through the `rlguard` logger, which reaches stderr whatever the host did to logging."""
+"""Prints through the `rlguard` logger, which reaches stderr whatever the host did to logging."""
 
 import importlib
 import logging

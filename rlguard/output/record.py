@@ -1,4 +1,4 @@
-"""The run's record: a JSON Lines file for each process. docs/record.md gives the format."""
+"""Writes the run's record, a JSON Lines file for each process. docs/record.md gives the format."""
 
 import atexit
 import json

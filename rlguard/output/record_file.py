@@ -1,4 +1,4 @@
-"""One process's lines in a record file. They are written again until they are all there."""
+"""Writes one process's lines into a record file, and again until they are all there."""
 
 import os
 import threading

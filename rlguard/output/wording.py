@@ -1,4 +1,4 @@
-"""A fault as the user reads it, and as the record keeps it."""
+"""Words a fault as the user reads it, and as the record keeps it."""
 
 from typing import Any
 

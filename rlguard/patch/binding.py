@@ -1,4 +1,4 @@
-"""A guard's state in this process: as a whole, and for each hook on each target."""
+"""Keeps a guard's state in this process: as a whole, and for each hook on each target."""
 
 import functools
 from contextvars import ContextVar

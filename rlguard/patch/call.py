@@ -1,4 +1,4 @@
-"""One call of a guarded function, as its guard sees it.
+"""A Call is one call of a guarded function, as its guard sees it.
 
 Nothing here changes the call. The `with_` methods describe a change, and the runtime makes it only as part of a repair.
 """

@@ -1,4 +1,4 @@
-"""A note on a framework's own exception: the shapes of the arguments and the earlier findings, but no values."""
+"""Adds a note to a framework's own exception, with the arguments' shapes and the earlier findings, but no values."""
 
 from collections.abc import Mapping
 from typing import Any

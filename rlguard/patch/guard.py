@@ -3,6 +3,8 @@
 A guard has one or more hooks. A hook is a function that receives the Call. It can feed events to the call's run with
 `call.emit`, and yield the faults that it finds (or None). To see the outcome, it yields RUN or ATTEMPT at the point
 where the original is to run. An adapter is a guard that only emits events.
+
+This module has all the names that a guard needs, `Call` and `Target` included.
 """
 
 import enum
@@ -11,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rlguard.events import Event
-from rlguard.patch.call import Call
-from rlguard.patch.targets import Target
+from rlguard.patch.call import Call as Call
+from rlguard.patch.targets import Target as Target
 from rlguard.rules.base import Fault, Rule
 from rlguard.rules.repairs import Repair
 
@@ -93,7 +95,9 @@ def frame_of(*targets: str | Target, local_names: Sequence[str], **options: Any)
 
     A rename upstream then shows as a guard that has failed. `rules=` or `emits=` says what they serve.
     """
-    return guard(*targets, local_names=local_names, **options)(only_declares)
+    declared = guard(*targets, local_names=local_names, **options)(only_declares)
+    declared.hooks[0].name = f"variables {' '.join(local_names)}"
+    return declared
 
 
 def only_declares(call: Call) -> None:

@@ -1,4 +1,4 @@
-"""What holds for all the guards of one package. An adapter's folder may declare one Host."""
+"""A Host says what holds for all the guards of one package. An adapter's folder may declare one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Which release of a package is installed. Used for wording, never to decide whether to attach."""
+"""Tells which release of a package is installed. That never decides whether to attach."""
 
 import functools
 import re

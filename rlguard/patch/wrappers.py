@@ -1,4 +1,4 @@
-"""The wrappers around a function: rlguard's, and other people's."""
+"""Takes apart the wrappers around a function: rlguard's, and other people's."""
 
 from types import CodeType, FunctionType
 from typing import Any

@@ -1,4 +1,4 @@
-"""What rules are made of."""
+"""Rules are made of these."""
 
 import dataclasses
 import enum

@@ -1,4 +1,4 @@
-"""Every rule and every check of an event, found in the folders beside this module."""
+"""Finds every rule and every check of an event in the folders beside this module."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""A repair as data. Rules and guards describe it, and only the runtime applies it."""
+"""A repair is data. Rules and guards describe it, and only the core applies it."""
 
 import enum
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Ways from a fault's row numbers to the rows, for the evidence. Nothing is read unless that is on."""
+"""Reads the rows behind a fault's row numbers, for the evidence. Nothing is read unless that is on."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Judges the steps of each DeepSpeed engine whose optimizer an adapter follows.
+"""Judges the steps of each DeepSpeed engine whose optimizer an adapter follows, and its accumulation.
 
 ZeRO adds up each group's norm over the ranks before it updates any, so that is a value that they share.
 """
@@ -7,11 +7,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlguard.adapters import _callers
+from rlguard.adapters.deepspeed import _zero
 from rlguard.adapters.torch import _optimizers, _progress, _weights
 from rlguard.events import Step, Weights
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, Target, guard, instance
+from rlguard.rules.learning import lost_gradient
 from rlguard.rules.repairs import Edits, remove_item, set_item
 
 _STAGE_2 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
@@ -88,3 +89,16 @@ def zero_update(call: Call) -> None:
 
     if step.outcome is None:
         step.outcome = step.progress.before_update(step.norms, skip, scaled=step.is_scaled, users_code=users_code)
+
+
+@guard(
+    "deepspeed.runtime.engine:DeepSpeedEngine.backward",
+    rules=[lost_gradient.RULE],
+    run_of=instance,
+)
+def backward(call: Call) -> HookBody:
+    if not _callers.derives_from(_callers.nearest_self(call), "accelerate"):
+        yield NOT_OURS
+    if pending := _zero.Pending(call.instance):
+        yield RUN
+        yield pending.check(_zero.EARLY_BOUNDARY, "use ZeRO-3")

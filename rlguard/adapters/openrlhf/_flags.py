@@ -1,4 +1,4 @@
-"""OpenRLHF's settings, which went from --max_len to --data.max_len in 0.10."""
+"""Spells and reads OpenRLHF's settings, which went from --max_len to --data.max_len in 0.10."""
 
 import functools
 import importlib.util

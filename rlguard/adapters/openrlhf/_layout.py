@@ -1,4 +1,4 @@
-"""How OpenRLHF deals a rollout batch out to its ranks: in whole micro-batches, and the last rank gets what is left."""
+"""Works out how OpenRLHF deals a rollout batch out: in whole micro-batches, and the last rank gets the rest."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The places in OpenRLHF's RL loop that several guards need."""
+"""Names the places in OpenRLHF's RL loop that several guards need."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""OpenRLHF's offline trainers, and the tuples that their loaders give."""
+"""Names OpenRLHF's offline trainers, and reads the tuples that their loaders give."""
 
 from typing import Any
 

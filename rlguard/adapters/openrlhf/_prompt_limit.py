@@ -1,4 +1,4 @@
-"""The limit to which the RL loop cuts a prompt, and the prompts of a set that are over it."""
+"""Finds the limit to which the RL loop cuts a prompt, and the prompts of a set that are over it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The micro-batches on their way through `compute_advantages_and_returns`: their fields as Rollouts, and their repairs.
+"""Reads and repairs the micro-batches on their way through `compute_advantages_and_returns`.
 
 A row's number is its place in the order of generation, where the responses to one prompt are adjacent.
 """

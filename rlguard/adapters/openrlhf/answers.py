@@ -12,8 +12,7 @@ from rlguard.adapters.openrlhf._flags import flag
 from rlguard.adapters.transformers import _templates, _vocabulary
 from rlguard.core import signals
 from rlguard.events import Answer, Cut, Dataset, Limit, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 from rlguard.rules.data import identical_pair
 from rlguard.rules.tokens import template_mismatch
 

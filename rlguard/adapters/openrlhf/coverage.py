@@ -3,8 +3,7 @@
 from rlguard.adapters import _callers
 from rlguard.adapters.openrlhf import _loop
 from rlguard.patch import wrappers
-from rlguard.patch.call import Call
-from rlguard.patch.guard import guard, instance
+from rlguard.patch.guard import Call, guard, instance
 
 
 @guard("openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy.optimizer_step", run_of=instance)

@@ -1,18 +1,20 @@
-"""The constructors of RewardDataset, SFTDataset and PromptDataset."""
+"""Describes what OpenRLHF's datasets drop, cannot read, or keep without a loss."""
 
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 from rlguard.adapters import _callers
-from rlguard.adapters.datasets import _filters, _tables
-from rlguard.adapters.openrlhf import _eval_sets, _rows
+from rlguard.adapters.datasets import _cells, _filters, _sources, _tables
+from rlguard.adapters.openrlhf import _eval_sets
 from rlguard.adapters.openrlhf._flags import flag, value
-from rlguard.events import BadColumn, Dataset, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.events import EVAL_SET, BadColumn, Dataset, Reason
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
+from rlguard.rules.base import quoted
 from rlguard.rules.repairs import Edits, Remedy, set_attribute
+
+_LONGEST_TOKEN = 64
+"""Characters. A longer text is taken to be more than one token."""
 
 
 @guard("openrlhf.datasets.reward_dataset:RewardDataset.__init__", emits=[Dataset], reads=["dataset"], run_of=instance)
@@ -26,9 +28,7 @@ def reward_dataset(call: Call) -> HookBody:
         columns = _columns(call.instance, "prompt_key", "chosen_key", "rejected_key")
         chat = bool(call.instance.apply_chat_template)
         strict = list(columns) if chat else ["data.chosen_key", "data.rejected_key"]
-        return _rows.bad_columns(
-            table, columns, chat=chat, strict=strict, crashed=call.error is not None, dropped=dropped
-        )
+        return bad_columns(table, columns, chat=chat, strict=strict, crashed=call.error is not None, dropped=dropped)
 
     yield from _construct(call, ("prompts", "chosens", "rejects", "extras"), malformed, reasons)
 
@@ -55,7 +55,7 @@ def sft_dataset(call: Call) -> HookBody:
         )
         chat = bool(dataset.apply_chat_template) and not dataset.pretrain_mode
         crashed = call.error is not None
-        return _rows.bad_columns(
+        return bad_columns(
             table, columns, chat=chat, strict=[] if chat else ["data.output_key"], crashed=crashed, dropped=dropped
         )
 
@@ -80,7 +80,7 @@ def prompt_dataset(call: Call) -> HookBody:
     # Without any template, an agent may be meant to get the messages as they are.
     chat = bool(value(args, "data.apply_chat_template")) or not getattr(call.instance, "input_template", None)
     columns = {"data.input_key": value(args, "data.input_key")}
-    find = functools.partial(_rows.bad_columns, table, columns, chat=chat, strict=(), crashed=call.error is not None)
+    find = functools.partial(bad_columns, table, columns, chat=chat, strict=(), crashed=call.error is not None)
     call.emit(_eval_sets.event(call, len(table), dropped={}, bad_columns=find))
 
 
@@ -138,3 +138,82 @@ def _columns(dataset: Any, *keys: str) -> dict[str, str]:
 def _long_prompt(dataset: Any) -> Reason:
     part = "the text before the last turn" if getattr(dataset, "multiturn", False) else "the prompt"
     return _filters.too_long(part, flag("data.max_len"), dataset.max_length)
+
+
+@guard("openrlhf.datasets.sft_dataset:SFTDataset.__init__", emits=[Dataset], reads=["dataset"], run_of=instance)
+def loss_tokens(call: Call) -> HookBody:
+    with _filters.watching("openrlhf") as filters:
+        yield RUN
+    dataset = call.instance
+    if _callers.first_override(dataset, ("__getitem__", "get_loss_mask"), "openrlhf"):
+        return
+    size = len(dataset.prompts)
+
+    def without_loss() -> dict[Reason, list[int]]:
+        if dataset.pretrain_mode:
+            short = [row for row, text in enumerate(_tables.in_chunks(dataset.prompts)) if len(text) <= _LONGEST_TOKEN]
+            rows = _filters.source_rows(filters, [row for row in short if dataset[row][0].numel() < 2], size)
+            return {Reason("the text is empty, or a single token", "remove these rows"): rows}
+        spans = enumerate(_tables.in_chunks(dataset.response_ranges)) if dataset.multiturn else ()
+        if not (rows := _filters.source_rows(filters, [row for row, own in spans if not own], size)):
+            return {}
+        cause = f"only turns with the role 'assistant' are trained on, and these rows have {_roles(call, rows)}"
+        return {Reason(cause, "rename the answering role to 'assistant'"): rows}
+
+    users_code = _callers.first_override(dataset, ("__init__", "collate_fn"), "openrlhf")
+    call.emit(_eval_sets.event(call, size, without_loss=without_loss, users_code=users_code))
+
+
+def _roles(call: Call, rows: list[int]) -> str:
+    chats: Any = _tables.cells(call["dataset"].select(rows[: _tables.CHUNK]), call.instance.input_key)
+    return quoted(dict.fromkeys(message["role"] for chat in chats for message in chat), shown=5)
+
+
+@guard(
+    "openrlhf.datasets.reward_dataset:RewardDataset.__init__",
+    "openrlhf.datasets.sft_dataset:SFTDataset.__init__",
+    "openrlhf.datasets.prompts_dataset:PromptDataset.__init__",
+    Target("openrlhf.datasets.unpaired_preference_dataset:UnpairedPreferenceDataset.__init__", through="0.8.11"),
+    reads=["dataset"],
+)
+def given(call: Call) -> None:
+    if call.wants_evidence:
+        call.run_of(call.instance).sources.update(dict.fromkeys(("", EVAL_SET), _sources.table(call["dataset"])))
+
+
+def bad_columns(
+    table: Any,
+    columns: dict[str, str],
+    *,
+    chat: bool,
+    strict: Collection[str],
+    crashed: bool,
+    dropped: Collection[int] = (),
+) -> list[BadColumn]:
+    """Find the columns that OpenRLHF cannot read.
+
+    `columns` maps settings to column names. Those in `strict` must hold messages with a chat template,
+    and text without one; OpenRLHF converts the others.
+
+    Rows that OpenRLHF dropped itself do no harm. Rows are read one by one only after a crash.
+    """
+    gone = set(dropped)
+    for setting, column in columns.items():
+        if column not in table.column_names:
+            return _cells.missing(column, table.column_names, flag(setting)) if crashed else []
+        if nulls := [row for row in _tables.null_rows(table, column) if row not in gone]:
+            return [BadColumn(column, _cells.NULL, nulls)]
+        first = next((cell for cell in _tables.cells(table, column) if cell is not None), "")
+        if not chat and (isinstance(first, (list, dict)) or (setting in strict and not isinstance(first, str))):
+            fix = f"pass {flag('data.apply_chat_template')} for lists of messages; otherwise make the column text"
+            reason = Reason(f"has the type {type(first).__name__}, not str", fix)
+            reason = _cells.SHAREGPT_PAIR if _cells.is_sharegpt_message(first) else reason
+            return [BadColumn(column, reason, rows)] if (rows := _tables.without(len(table), list(gone))) else []
+    for setting, column in columns.items() if chat and crashed else ():
+        problems = (
+            None if isinstance(cell, str) and setting not in strict else _cells.chat_problem(cell)
+            for cell in _tables.cells(table, column)
+        )
+        if bad := _cells.in_column(column, problems):
+            return bad
+    return []

@@ -1,4 +1,4 @@
-"""What dynamic filtering discards, which no other guard gets to see."""
+"""Checks what dynamic filtering discards, which no other guard gets to see."""
 
 import math
 from typing import Any
@@ -7,9 +7,7 @@ from rlguard.adapters import _callers
 from rlguard.adapters.openrlhf import _loop
 from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.events import EarlyRollouts
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.base import Fault
 from rlguard.rules.rewards import no_signal
 

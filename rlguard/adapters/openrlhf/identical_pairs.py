@@ -14,8 +14,7 @@ from rlguard.adapters.openrlhf import _eval_sets, _pair_search
 from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.events import Dataset
 from rlguard.patch import patching
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard, instance
 from rlguard.rules.data import identical_pair
 from rlguard.rules.repairs import Edits, remove_item, set_attribute, set_item
 

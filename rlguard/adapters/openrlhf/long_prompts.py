@@ -1,4 +1,4 @@
-"""Prompts that the RL loop cuts, and the Tokens of its first batches."""
+"""Describes the prompts that the RL loop cuts, and gives the Tokens of its first batches."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,8 +11,7 @@ from rlguard.adapters.torch import _first_batches
 from rlguard.adapters.torch._first_batches import MOST_ROWS, FirstBatches
 from rlguard.adapters.transformers import _vocabulary
 from rlguard.events import Dataset, Tokens
-from rlguard.patch.call import Call
-from rlguard.patch.guard import guard, instance
+from rlguard.patch.guard import Call, guard, instance
 
 
 @guard(_loop.MAKE_LOADER, emits=[Dataset], reads=["replay_buffer"], run_of=lambda call: call["replay_buffer"])

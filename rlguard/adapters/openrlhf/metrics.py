@@ -1,10 +1,8 @@
-"""The counts, in what OpenRLHF's trainers hand to W&B and TensorBoard."""
+"""Adds the counts to what OpenRLHF's trainers hand to W&B and TensorBoard."""
 
 from rlguard.adapters import _metrics
 from rlguard.adapters.openrlhf import _offline
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import Call, HookBody, Target, guard
 
 _LOG = "save_logs_and_checkpoints"
 

@@ -1,13 +1,11 @@
-"""`zero_pad_sequences`, behind every collate_fn."""
+"""Guards `zero_pad_sequences`, which every collate_fn calls."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from rlguard.adapters.torch import _padding
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import Call, HookBody, Target, guard
 from rlguard.rules.data import dtype_mismatch, empty_batch
 
 

@@ -1,4 +1,4 @@
-"""Rewards that fail, or are no numbers. OpenRLHF's executor logs the error at INFO, and leaves None for the reward."""
+"""Finds rewards that fail or are no numbers. OpenRLHF's executor logs the error at INFO, and leaves None."""
 
 import os
 from collections.abc import Iterable
@@ -6,9 +6,7 @@ from typing import Any
 
 from rlguard.adapters import _failures
 from rlguard.adapters.openrlhf import _loop
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.base import Fault
 from rlguard.rules.rewards import failed_rollout, malformed_reward
 

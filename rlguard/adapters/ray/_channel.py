@@ -1,4 +1,4 @@
-"""The channel between a job's processes on Ray. Its notes lie in Ray's own store, and go with the cluster."""
+"""Carries notes between a job's processes on Ray. They lie in Ray's own store, and go with the cluster."""
 
 import json
 import sys

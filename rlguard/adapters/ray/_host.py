@@ -1,4 +1,4 @@
-"""What the frameworks that run on Ray have in common."""
+"""The frameworks that run on Ray share this Host."""
 
 from rlguard.adapters.ray._actors import ActorClasses
 from rlguard.adapters.ray._channel import CHANNEL

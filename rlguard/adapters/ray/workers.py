@@ -7,8 +7,7 @@ import sys
 from rlguard.adapters.ray._channel import CHANNEL
 from rlguard.core import children, plugins, settings
 from rlguard.output import dashboard, log
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard
+from rlguard.patch.guard import RUN, Call, HookBody, guard
 from rlguard.rules.repairs import Repair
 
 

@@ -1,4 +1,4 @@
-"""SkyRL's two package names, and what a release's trainer insists on."""
+"""Names targets under both of SkyRL's package names, and tells what a release's trainer insists on."""
 
 import sys
 from typing import Any

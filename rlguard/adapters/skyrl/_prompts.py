@@ -1,4 +1,4 @@
-"""From a prompt's uid, which counts the rows that the length filter left, to the row in the user's files."""
+"""Traces a prompt's uid, which counts the rows that the length filter left, to its row in the user's files."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The forms in which a generator gives rewards."""
+"""Reads the forms in which a generator gives rewards."""
 
 from typing import Any
 

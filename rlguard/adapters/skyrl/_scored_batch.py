@@ -1,4 +1,4 @@
-"""A training batch on its way through `compute_advantages_and_returns`: its fields as Rollouts, and its repairs."""
+"""Reads and repairs a training batch on its way through `compute_advantages_and_returns`."""
 
 import sys
 from collections.abc import Sequence

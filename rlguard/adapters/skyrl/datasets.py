@@ -1,4 +1,4 @@
-"""Prompt sets that are filtered, empty, or smaller than a batch."""
+"""Describes prompt sets that are filtered, empty, or smaller than a batch."""
 
 import functools
 from collections.abc import Sized
@@ -8,8 +8,7 @@ from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _cells, _filters, _sources, _tables
 from rlguard.adapters.skyrl._layout import PACKAGES, both
 from rlguard.events import EVAL_SET, BadColumn, Dataset, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, guard, instance
 from rlguard.rules.base import Fault
 from rlguard.rules.lifecycle import zero_steps
 

@@ -1,9 +1,8 @@
-"""The counts, in what SkyRL hands to its logger."""
+"""Adds the counts to what SkyRL hands to its logger."""
 
 from rlguard.adapters import _metrics
 from rlguard.adapters.skyrl._layout import both
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, guard
+from rlguard.patch.guard import Call, HookBody, guard
 
 
 @guard(*both("utils.tracking:Tracking.log"), reads=["data"])

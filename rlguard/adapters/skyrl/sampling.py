@@ -1,12 +1,11 @@
-"""Dynamic sampling."""
+"""Repairs the batches on which dynamic sampling crashes, and finds a run that it never fills."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from rlguard.adapters.skyrl._layout import asserts_whole_batches, both, module
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, guard, instance
 from rlguard.rules.base import Fault
 from rlguard.rules.lifecycle import zero_steps
 from rlguard.rules.repairs import Edits

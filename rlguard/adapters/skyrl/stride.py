@@ -1,11 +1,10 @@
-"""Batches that `_remove_tail_data` cuts short."""
+"""Finds the batches that `_remove_tail_data` cuts short."""
 
 from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.skyrl._layout import PACKAGES, asserts_whole_batches, both
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 from rlguard.rules.base import Fault
 from rlguard.rules.data import batch_stride
 

@@ -1,4 +1,4 @@
-"""Tensors of advantages, for the adapters."""
+"""Reads and zeroes tensors of advantages, for the adapters."""
 
 from collections.abc import Sequence
 from typing import Any

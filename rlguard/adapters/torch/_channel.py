@@ -1,4 +1,4 @@
-"""The channel to the other ranks of a torch.distributed job.
+"""Reaches the other ranks of a torch.distributed job.
 
 They are reached through the job's key-value store. A collective would hang if one rank's guard had failed, or had
 nothing to say. This way every wait has an end.

@@ -1,4 +1,4 @@
-"""Which batches become Tokens, and their rows without padding."""
+"""Chooses the batches that become Tokens, and gives their rows without padding."""
 
 import itertools
 from collections.abc import Sequence

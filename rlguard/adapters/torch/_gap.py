@@ -1,4 +1,4 @@
-"""The gap between the inference engine's log-probs and the trainer's, as fields of an EngineGap."""
+"""Measures the gap between the inference engine's log-probs and the trainer's, for an EngineGap."""
 
 from typing import Any
 

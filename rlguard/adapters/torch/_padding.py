@@ -1,12 +1,11 @@
-"""The checks that TRL's and OpenRLHF's padding functions share."""
+"""Holds the checks that TRL's and OpenRLHF's padding functions share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.core import signals
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody
+from rlguard.patch.guard import Call, HookBody
 from rlguard.rules.base import Fault
 from rlguard.rules.data import dtype_mismatch, empty_batch
 

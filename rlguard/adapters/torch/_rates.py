@@ -1,4 +1,4 @@
-"""An optimizer's learning rate over a run, and whether its warm-up is over."""
+"""Follows an optimizer's learning rate over a run, and tells whether its warm-up is over."""
 
 from typing import Any
 

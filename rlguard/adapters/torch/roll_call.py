@@ -1,7 +1,6 @@
 """Puts this rank on the roll of guarded ranks as soon as the job has a store."""
 
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard
+from rlguard.patch.guard import RUN, Call, HookBody, guard
 
 
 @guard("torch.distributed.distributed_c10d:init_process_group")

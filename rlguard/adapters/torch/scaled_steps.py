@@ -2,9 +2,7 @@
 
 from rlguard.adapters.torch import _own_optimizer
 from rlguard.events import Step, Weights
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, Target, guard
 
 
 @guard(

@@ -1,4 +1,4 @@
-"""A model's input embedding and output layer, and the ids that they cannot serve."""
+"""Reads a model's input embedding and output layer, and finds the ids that they cannot serve."""
 
 import re
 from collections import deque

@@ -1,4 +1,4 @@
-"""A reward model's head, and whether transformers loaded it or made it up.
+"""Describes a reward model's head, and tells whether transformers loaded it or made it up.
 
 That is known only while the model loads. The user may load the head afterwards, so a few of its values are kept too.
 """

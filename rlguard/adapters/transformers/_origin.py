@@ -1,4 +1,4 @@
-"""Which of TRL's trainers a class is, and which of its methods still do what TRL's do."""
+"""Tells which of TRL's trainers a class is, and which of its methods still do what upstream's do."""
 
 import dis
 import functools

@@ -1,4 +1,4 @@
-"""The special tokens that a reward function's code names. The function is read, and never called."""
+"""Finds the special tokens that a reward function's code names. The function is read, and never called."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""What a chat template does, seen on a chat of rlguard's own, and which rows are compared with their answers."""
+"""Tries a chat template on a chat of rlguard's own, and picks the rows to compare with their answers."""
 
 from collections.abc import Mapping
 from typing import Any

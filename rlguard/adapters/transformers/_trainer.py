@@ -1,4 +1,4 @@
-"""The places that every transformers.Trainer passes, and what kind of run it makes."""
+"""Names the places that every transformers.Trainer passes, and tells what kind of run it makes."""
 
 from typing import Any
 

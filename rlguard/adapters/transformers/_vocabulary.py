@@ -1,4 +1,4 @@
-"""What a tokenizer and a model say about their tokens."""
+"""Reads what a tokenizer and a model say about their tokens."""
 
 import contextlib
 import os

@@ -4,8 +4,7 @@ from typing import Any
 
 from rlguard.adapters.transformers import _trainer
 from rlguard.output import dashboard
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 from rlguard.rules.repairs import Repair, set_item
 
 

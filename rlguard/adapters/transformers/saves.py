@@ -5,9 +5,7 @@ from typing import Any
 from rlguard.adapters.torch import _progress
 from rlguard.adapters.transformers import _trainer
 from rlguard.events import Weights
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, Target, guard
 
 
 @guard(_trainer.TRAIN, subclasses=True)

@@ -1,18 +1,37 @@
-"""The Setup of every transformers.Trainer."""
+"""Notes the parts of each run of a transformers.Trainer, whatever its kind, and gives its Setup."""
 
 from collections.abc import Sized
 from typing import Any
 
 from rlguard.adapters.torch import _models
 from rlguard.adapters.transformers import _heads, _origin, _trainer
-from rlguard.events import Head, Setup
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
+from rlguard.events import Head, Part, Setup
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard
 
 _NAMES = {
     "no_reference": "give no ref_model: TRL then switches the adapter off for the reference",
     "train_head": 'set task_type="SEQ_CLS" in the LoraConfig',
 }
+
+
+@guard(_trainer.TRAIN, subclasses=True)
+def training(call: Call) -> None:
+    _begin(call, call.instance)
+
+
+@training.also(_trainer.BEGINS)
+def own_loop(call: Call) -> None:
+    if (trainer := _trainer.of_callbacks(call)) is not None:
+        _begin(call, trainer)
+
+
+def _begin(call: Call, trainer: Any) -> None:
+    online: tuple[Part, ...] = ("generation", "rewards") if _trainer.learns_from_rewards(trainer) else ()
+    # A stream has no rows to look at beforehand, so only its batches show them.
+    table: tuple[Part, ...] = ("datasets",) if isinstance(getattr(trainer, "train_dataset", None), Sized) else ()
+    call.begins(trainer, *table, "batches", "steps", in_this_process=True)
+    # AsyncGRPO scores in a loop of its own.
+    call.begins(trainer, *online, in_this_process="async-grpo" not in _origin.kinds(type(trainer)))
 
 
 @guard(_trainer.BEGINS, emits=[Setup], run_of=_trainer.of_callbacks)

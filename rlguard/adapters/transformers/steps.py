@@ -1,4 +1,4 @@
-"""The Steps and the Weights of every transformers.Trainer. Under DeepSpeed, that layer sees the steps."""
+"""Gives the Steps and the Weights of every transformers.Trainer. Under DeepSpeed, that layer sees the steps."""
 
 import functools
 import math
@@ -12,8 +12,7 @@ from rlguard.adapters.transformers._trainer import in_accelerate
 from rlguard.core.run import Run
 from rlguard.events import Step, Weights
 from rlguard.patch import releases
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard
 
 _CLIPPING = ("_clip_grad_norm", "_get_grad_norm")
 

@@ -1,4 +1,4 @@
-"""The ids and the loss mask in a collated batch of TRL's, whose keys vary by trainer and release."""
+"""Reads the ids and the loss mask in a collated batch of TRL's, whose keys vary by trainer and release."""
 
 from collections.abc import Mapping
 from typing import Any

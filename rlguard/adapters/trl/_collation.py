@@ -1,4 +1,4 @@
-"""What TRL's own SFT collator makes of a row, and how rows are packed."""
+"""Works out what TRL's own SFT collator makes of a row, and how rows are packed."""
 
 import dataclasses
 from collections.abc import Mapping

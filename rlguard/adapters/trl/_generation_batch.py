@@ -1,4 +1,4 @@
-"""One generation batch of GRPO or RLOO, read from what TRL has computed. Its rows are those of all ranks."""
+"""Reads one generation batch of GRPO or RLOO from what TRL has computed. Its rows are those of all ranks."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from typing import Any
 from rlguard.adapters.datasets import _sources
 from rlguard.adapters.torch import _advantages
 from rlguard.adapters.transformers import _origin
-from rlguard.adapters.trl import _hidden, _scores
+from rlguard.adapters.trl import _scores
 from rlguard.events import Baseline, Hidden
 from rlguard.patch.guard import LOOK
 from rlguard.rules.repairs import Edits, set_item
@@ -191,7 +191,7 @@ class GenerationBatch:
 
     def _hidden(self) -> dict[str, Hidden]:
         seen = map(self.variable, ("completion_ids_list", "completions", "prompt_ids"))
-        return _hidden.find(self.trainer, _scores.names(self.trainer, self.trainer.reward_weights), *seen)
+        return _scores.hidden(self.trainer, _scores.names(self.trainer, self.trainer.reward_weights), *seen)
 
     def _source_rows(self) -> list[int | None] | None:
         inputs = self.variable("inputs")

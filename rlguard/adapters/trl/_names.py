@@ -1,4 +1,4 @@
-"""What a message about tokens tells a user of TRL's to change."""
+"""A message about tokens tells a user of TRL's to change these."""
 
 RESIZE = {
     "resize": "call model.resize_token_embeddings(len(tokenizer)) before you build the trainer",

@@ -1,4 +1,4 @@
-"""Where TRL's preference trainers keep a pair's ids, and how DPO cuts them."""
+"""Knows where TRL's preference trainers keep a pair's ids, and how DPO cuts them."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The limit to which older releases of GRPO and RLOO cut a prompt."""
+"""Finds the limit to which older releases of GRPO and RLOO cut a prompt."""
 
 from typing import Any
 

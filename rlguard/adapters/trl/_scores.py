@@ -1,11 +1,16 @@
-"""Turns TRL's rewards, by row and function, into the fields of a Rollouts event."""
+"""Turns TRL's rewards into the fields of a Rollouts, and finds what a reward function cannot see."""
 
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _tables
+from rlguard.adapters.transformers import _reward_code
+from rlguard.events import Hidden
+
+_THINK = "<think>"
 
 
 def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> dict[str, Any]:
@@ -59,3 +64,24 @@ def _nansum(row: Sequence[float], weights: Sequence[float]) -> float:
 def names(scorer: Any, weights: Sequence[float]) -> list[str]:
     given = [name(scorer, column) for column in range(len(weights))]
     return [each if given.count(each) == 1 else f"{each} (number {column})" for column, each in enumerate(given)]
+
+
+def hidden(trainer: Any, labels: Sequence[str], ids: Any, completions: Any, prompts: Any) -> dict[str, Hidden]:
+    """Return what is hidden, by function. `ids`, `completions` and the padded `prompts` are this rank's."""
+    written, given, found = {each for row in ids or () for each in row}, repr(completions), {}
+    for name, function in zip(labels, trainer.reward_funcs, strict=False):
+        tokens = _reward_code.special_tokens(function, trainer.processing_class)
+        if lost := [text for number, text in tokens.items() if number in written and text not in given]:
+            found[name] = Hidden(lost[0], "decoding")
+        elif _is_think_format(function) and _opens_thinking(trainer.processing_class, prompts):
+            found[name] = Hidden(_THINK, "prompt")
+    return found
+
+
+def _is_think_format(function: Any) -> bool:
+    """The user's own may put the tag back."""
+    return getattr(function, "__name__", "") == "think_format_reward" and _callers.defined_in(function, "trl")
+
+
+def _opens_thinking(tokenizer: Any, prompts: Any) -> bool:
+    return prompts is not None and all(tokenizer.decode(row[-8:]).rstrip().endswith(_THINK) for row in prompts)

@@ -1,4 +1,4 @@
-"""A trainer's datasets once it is built, and how their rows are numbered in the user's data."""
+"""Lists a built trainer's datasets, and traces their rows to the user's data."""
 
 import contextlib
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Where TRL's trainers live."""
+"""Names the places where TRL's trainers live."""
 
 from rlguard.patch.targets import Target
 

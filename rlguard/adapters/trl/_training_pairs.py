@@ -1,14 +1,14 @@
-"""A preference trainer's training set, with and without its identical pairs."""
+"""Holds a preference trainer's training set with and without its identical pairs, and counts its epochs."""
 
+import json
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlguard.adapters.datasets import _dropped_pairs, _tables
-from rlguard.adapters.trl import _epochs
-from rlguard.core import policy
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody
+from rlguard.core import policy, signals
+from rlguard.patch.guard import Call, HookBody
 from rlguard.rules.base import Fault
 from rlguard.rules.data import identical_pair
 from rlguard.rules.repairs import Edits, set_attribute
@@ -32,9 +32,9 @@ class TrainingPairs:
         args, size, kept = trainer.args, len(self.whole), len(self.whole) - len(self._identical)
         if not kept:  # then there is no run to keep
             return ""
-        if _epochs.would_grow(args, size, kept):
+        if _would_add_epochs(args, size, kept):
             return f"max_steps={args.max_steps} is fixed, and without them the other pairs would get more epochs"
-        shorter = args.max_steps <= 0 and _epochs.steps_in_one(args, kept) < _epochs.steps_in_one(args, size)
+        shorter = args.max_steps <= 0 and _steps_in_an_epoch(args, kept) < _steps_in_an_epoch(args, size)
         if shorter and trainer.lr_scheduler is not None:
             return "your own scheduler may count on the steps that they fill"
         return ""
@@ -47,9 +47,9 @@ class TrainingPairs:
             cause = f"your own {own} was set after the trainer was built, and comes after this check"
             return self._put_back(trainer, cause, teaches=True)
         args, sizes = trainer.args, (len(self.whole), len(self.held))
-        if args.max_steps == self._max_steps or not _epochs.would_grow(args, *sizes):
+        if args.max_steps == self._max_steps or not _would_add_epochs(args, *sizes):
             return None
-        rest_of_whole, rest_of_kept = (args.max_steps % _epochs.steps_in_one(args, size) for size in sizes)
+        rest_of_whole, rest_of_kept = (args.max_steps % _steps_in_an_epoch(args, size) for size in sizes)
         if rest_of_whole and not rest_of_kept:  # it was worked out from the rows that are left
             return None
         return self._put_back(trainer, self.what_has_counted_them(trainer))
@@ -84,8 +84,32 @@ class TrainingPairs:
         size = len(self.whole)
         if (marked := _dropped_pairs.at_checkpoint(state_file, size)) is not None or not self._identical:
             return marked or []
-        fitting = [rows for rows in ([], self._identical) if _epochs.fit(args, size - len(rows), state_file)]
+        fitting = [rows for rows in ([], self._identical) if _fits_the_checkpoint(args, size - len(rows), state_file)]
         return fitting[0] if len(fitting) == 1 else None
 
     def _put_back(self, trainer: Any, cause: str, **wording: Any) -> Fault:
         return identical_pair.needed_after_all(len(self.dropped), cause, lambda: self.without(trainer, ()), **wording)
+
+
+def _steps_in_an_epoch(args: Any, rows: int) -> int:
+    return max(math.ceil(_batches(args, rows) / args.gradient_accumulation_steps), 1)
+
+
+def _would_add_epochs(args: Any, rows: int, fewer: int) -> bool:
+    """Return whether a fixed max_steps would pass over the data more often, if it had `fewer` rows."""
+    return bool(_steps_in_an_epoch(args, fewer) < min(args.max_steps, _steps_in_an_epoch(args, rows)))
+
+
+def _fits_the_checkpoint(args: Any, rows: int, state_file: Path) -> bool:
+    """Return whether a run on so many rows would be at the checkpoint's epoch after the checkpoint's step."""
+    with signals.suppress(ValueError, KeyError):  # the trainer is about to report a file that is torn
+        state, batches = json.loads(state_file.read_bytes()), _batches(args, rows)
+        epochs, steps = divmod(state["global_step"], _steps_in_an_epoch(args, rows))
+        expected = epochs + steps * args.gradient_accumulation_steps / max(batches, 1)
+        return math.isclose(state["epoch"] or 0.0, expected, rel_tol=1e-12)
+    return False
+
+
+def _batches(args: Any, rows: int) -> int:
+    batches = rows / (args.train_batch_size * args.world_size)
+    return int(math.floor(batches) if args.dataloader_drop_last else math.ceil(batches))

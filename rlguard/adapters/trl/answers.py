@@ -9,8 +9,7 @@ from rlguard.adapters.transformers import _origin, _templates, _vocabulary
 from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._targets import MAP, stable
 from rlguard.events import Answer, Dataset, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 from rlguard.rules.tokens import template_mismatch
 
 _MASKS = ("completion_mask", "assistant_masks")

@@ -4,8 +4,7 @@ from rlguard.adapters import _callers
 from rlguard.adapters.transformers import _origin, _trainer
 from rlguard.adapters.trl._targets import in_transformers
 from rlguard.patch import copies
-from rlguard.patch.call import Call
-from rlguard.patch.guard import guard
+from rlguard.patch.guard import Call, guard
 
 _OWN_LOOP = {"xpo", "nash-md"}
 """They derive from Online DPO, and call none of its guarded methods."""

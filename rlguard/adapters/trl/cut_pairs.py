@@ -1,4 +1,4 @@
-"""Rows that TRL's preference trainers cut and keep, and prompts that its older online trainers cut."""
+"""Finds the rows that TRL's preference trainers cut and keep, and the prompts that older GRPO and RLOO cut."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,8 +11,7 @@ from rlguard.adapters.trl._splits import Split
 from rlguard.adapters.trl._targets import constructors
 from rlguard.core import signals
 from rlguard.events import Cut, Dataset, Limit
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 
 _SURVEY: dict[str, Any] = {"emits": [Dataset], "reads": ["train_dataset"], "run_of": instance}
 _END, _START = "TRL cuts off their end", "TRL cuts off their start"

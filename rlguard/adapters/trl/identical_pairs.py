@@ -1,4 +1,4 @@
-"""Preference pairs, compared by the ids that the trainer has already made."""
+"""Compares the two sides of each preference pair, by the ids that the trainer has already made."""
 
 import os
 from collections.abc import Mapping
@@ -13,8 +13,7 @@ from rlguard.adapters.trl._splits import TRAIN, Split
 from rlguard.adapters.trl._targets import COLLATOR, in_transformers, moved, stable
 from rlguard.adapters.trl._training_pairs import TrainingPairs
 from rlguard.events import Dataset
-from rlguard.patch.call import Call
-from rlguard.patch.guard import NOT_OURS, RUN, HookBody, guard, instance
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard, instance
 from rlguard.rules.data import identical_pair
 
 # With these losses an identical pair has no gradient. Any other may still learn from it.

@@ -1,4 +1,4 @@
-"""Rows that TRL cannot read: null, of the wrong type, or in ShareGPT's form."""
+"""Finds the rows that TRL cannot read: null, of the wrong type, or in ShareGPT's form."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -11,8 +11,7 @@ from rlguard.adapters.trl._generation_batch import GENERATE
 from rlguard.adapters.trl._splits import TRAIN, Split
 from rlguard.adapters.trl._targets import constructors, in_transformers
 from rlguard.events import BadColumn, Dataset, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, NOT_OURS, HookBody, guard, instance
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, Call, HookBody, guard, instance
 from rlguard.rules.base import quoted
 
 _ONLINE = ("GRPOTrainer", "RLOOTrainer", "OnlineDPOTrainer")

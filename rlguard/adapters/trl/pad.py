@@ -1,8 +1,7 @@
-"""`pad`, which every collator and trainer goes through."""
+"""Guards `pad`, which every collator and trainer goes through."""
 
 from rlguard.adapters.torch import _padding
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, guard
 from rlguard.rules.data import dtype_mismatch, empty_batch, malformed_batch
 
 

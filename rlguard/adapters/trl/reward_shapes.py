@@ -1,4 +1,4 @@
-"""What reward functions return, read from TRL's own variables. The functions themselves are never touched."""
+"""Checks what reward functions return, from TRL's own variables. The functions themselves are never touched."""
 
 import functools
 from collections.abc import Mapping
@@ -8,9 +8,7 @@ from rlguard.adapters import _callers
 from rlguard.adapters.trl import _scores
 from rlguard.adapters.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, group_trainers
 from rlguard.patch import wrappers
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, frame_of, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, Target, frame_of, guard, instance
 from rlguard.rules.base import Fault, quoted
 from rlguard.rules.rewards import malformed_reward
 

@@ -1,4 +1,4 @@
-"""Crashes that come from a token which the model or the tokenizer lacks."""
+"""Explains crashes that come from a token which the model or the tokenizer lacks."""
 
 import re
 import traceback
@@ -11,8 +11,7 @@ from rlguard.adapters.trl._generation_batch import GENERATE
 from rlguard.adapters.trl._names import RESIZE
 from rlguard.adapters.trl._targets import constructors, group_trainers, in_transformers
 from rlguard.events import Dataset
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, HookBody, frame_of, guard, instance
+from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, Call, HookBody, frame_of, guard, instance
 from rlguard.rules.tokens import unknown_token
 
 _REPORTS: dict[str, Any] = {"rules": [unknown_token.RULE], "emits": [Dataset], "run_of": instance}

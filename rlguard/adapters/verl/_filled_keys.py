@@ -1,4 +1,4 @@
-"""The reward keys whose gaps rlguard has filled. A worker may fill them, and the trainer average them."""
+"""Remembers the reward keys whose gaps rlguard has filled. A worker may fill them, and the trainer average them."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""How verl divides a step's rows among its workers, from its config alone."""
+"""Works out from its config how verl divides a step's rows among its workers."""
 
 import importlib.util
 import math

@@ -1,4 +1,4 @@
-"""What verl's users call things."""
+"""verl's users know these things by these names."""
 
 REWARD_FUNCTION = "the reward function (compute_score)"
 ROLLOUT = "the rollout engine or agent loop"

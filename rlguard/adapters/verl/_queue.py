@@ -1,4 +1,4 @@
-"""The transfer queue, in which V1 keeps a step's rows. Each stage fetches only the columns that it needs."""
+"""Reads the transfer queue, in which V1 keeps a step's rows. Each stage fetches only the columns that it needs."""
 
 from typing import Any
 

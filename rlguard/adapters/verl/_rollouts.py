@@ -1,4 +1,4 @@
-"""A row of a DataProto as evidence, wherever verl hands one on."""
+"""Gives a row of a DataProto as evidence, wherever verl hands one on."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""verl's supervised trainers. They are defined in the script that is run, which no import hook sees."""
+"""Recognises verl's supervised trainers and datasets. The trainers are defined in the script that is run."""
 
 import copy
 import functools

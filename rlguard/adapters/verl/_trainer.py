@@ -1,4 +1,4 @@
-"""The trainer or worker above a call. verl's functions are handed a batch, and only their callers show the run."""
+"""Finds the trainer or worker above a call. verl's functions get a batch, and only their callers show the run."""
 
 import sys
 from types import FrameType

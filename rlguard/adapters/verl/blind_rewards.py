@@ -1,13 +1,11 @@
-"""A reward function that cannot work where verl calls it: on a text without special tokens, and in a thread."""
+"""Finds a reward function that cannot work where verl calls it: without special tokens, or in a thread."""
 
 import threading
 from collections import Counter
 from typing import Any
 
 from rlguard.adapters.transformers import _reward_code
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.rewards import dead_reward
 
 RULES = [dead_reward.RULE]

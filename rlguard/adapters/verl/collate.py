@@ -9,8 +9,7 @@ from typing import Any
 from rlguard.adapters.torch import _padding
 from rlguard.adapters.verl import _columns
 from rlguard.core import policy
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, LOOK, HookBody, guard
+from rlguard.patch.guard import ATTEMPT, LOOK, Call, HookBody, guard
 from rlguard.rules.data import empty_batch, malformed_batch, ragged_column
 from rlguard.rules.repairs import Edits, set_item
 

@@ -5,9 +5,7 @@ from typing import Any
 from rlguard.adapters.datasets import _sources
 from rlguard.adapters.verl import _rollouts, _trainer
 from rlguard.adapters.verl._names import ROLLOUT
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, Target, guard
 from rlguard.rules.rewards import empty_response
 
 RULES = [empty_response.RULE]

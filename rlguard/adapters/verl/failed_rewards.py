@@ -1,11 +1,9 @@
-"""Reward managers that catch the reward function's error, and score the sample 0."""
+"""Reports the errors of a reward function that a reward manager catches and scores as 0."""
 
 from rlguard.adapters import _failures
 from rlguard.adapters.verl import _rollouts, _trainer
 from rlguard.adapters.verl._names import REWARD_FUNCTION
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.rewards import failed_rollout
 
 RULES = [failed_rollout.RULE]

@@ -1,4 +1,4 @@
-"""Samples that V1's rollout worker drops. The worker leaves a note of each, and the trainer counts them."""
+"""Reports the samples that V1's rollout worker drops. The worker leaves notes, and the trainer counts them."""
 
 import os
 from collections.abc import Mapping
@@ -9,9 +9,7 @@ from rlguard.adapters.verl import _queue, _rollouts, _trainer
 from rlguard.adapters.verl._names import ROLLOUT
 from rlguard.core.channel import Channel
 from rlguard.output import evidence
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, Target, guard, instance
 from rlguard.rules.base import Fault, numbered
 from rlguard.rules.rewards import failed_rollout
 

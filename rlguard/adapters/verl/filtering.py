@@ -1,11 +1,9 @@
-"""`algorithm.filter_groups` under V1, which samples until a batch is full, however long that takes."""
+"""Watches `algorithm.filter_groups` under V1, which samples until a batch is full, however long that takes."""
 
 from collections import Counter
 
 from rlguard.adapters.verl import _queue, _trainer
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import Call, HookBody, Target, guard, instance
 from rlguard.rules.base import listing, quoted
 from rlguard.rules.rewards import no_signal
 

@@ -1,8 +1,7 @@
-"""The counts, in what verl hands to its loggers."""
+"""Adds the counts to what verl hands to its loggers."""
 
 from rlguard.adapters import _metrics
-from rlguard.patch.call import Call
-from rlguard.patch.guard import HookBody, guard
+from rlguard.patch.guard import Call, HookBody, guard
 
 
 @guard("verl.utils.tracking:Tracking.log", reads=["data"])

@@ -1,12 +1,11 @@
-"""Building and joining DataProto batches."""
+"""Guards the functions that build and join DataProto batches."""
 
 from typing import Any
 
 from rlguard.adapters.torch import _padding
 from rlguard.adapters.verl import _columns, _filled_keys
 from rlguard.adapters.verl._names import REWARD_FUNCTION
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, guard
 from rlguard.rules.data import empty_batch, malformed_batch, ragged_column
 from rlguard.rules.repairs import Edits, set_item
 

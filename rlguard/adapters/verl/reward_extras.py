@@ -1,15 +1,16 @@
-"""Reward functions that return a dict, with keys that differ from row to row."""
+"""Fills the gaps where a reward function's keys differ from row to row, and keeps them out of validation."""
 
+import inspect
+import math
+import statistics
 from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.verl import _columns, _filled_keys
 from rlguard.adapters.verl._names import REWARD_FUNCTION
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.data import ragged_column
-from rlguard.rules.repairs import Edits, set_item
+from rlguard.rules.repairs import Edits, remove_item, set_item
 
 _INFO = "reward_extra_info"
 _BATCH_MANAGER = "BatchRewardManager"
@@ -107,3 +108,42 @@ def _given(call: Call, infos: list[dict[str, Any]]) -> list[Any]:
         output.model_copy(update={"extra_fields": {**output.extra_fields, _INFO: info}})
         for output, info in zip(call["inputs"], infos, strict=True)
     ]
+
+
+@guard(
+    "verl.trainer.ppo.metric_utils:process_validation_metrics",
+    rules=[ragged_column.RULE],
+    reads=["data_sources", "infos_dict"],
+)
+def metrics(call: Call) -> HookBody:
+    yield RUN
+    with_gaps = [key for key, values in call["infos_dict"].items() if any(map(_is_gap, values))]
+    # Any other NaN is the reward function's own.
+    if keys := with_gaps and sorted(_filled_keys.of_the_job(call).intersection(with_gaps)):
+        yield ragged_column.gaps_in_validation(
+            keys, lambda: [edit for key in keys for edit in _without_gaps(call, key)]
+        )
+
+
+def _is_gap(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _without_gaps(call: Call, key: str) -> Edits:
+    """verl names a mean after the responses to each prompt. It keeps that name, however many of them have the key."""
+    sources, values = call["data_sources"], call["infos_dict"][key]
+    rows = [row for row, value in enumerate(values) if value is not None and not _is_gap(value)]
+    prompts = list(inspect.signature(call.function).parameters)[1]  # its name differs between releases
+    columns = {name: [each[row] for row in rows] for name, each in call["infos_dict"].items() if name in (key, "pred")}
+    rest = call.rerun(
+        **{name: [call[name][row] for row in rows] for name in ("data_sources", prompts)}, infos_dict=columns
+    )
+    edits = []
+    for source in {sources[row] for row, value in enumerate(values) if _is_gap(value)}:
+        if not (known := [values[row] for row in rows if sources[row] == source]):
+            edits.append(remove_item(call.result[source], key))
+            continue
+        means = {name: statistics.fmean(known) for name in call.result[source][key] if name.startswith("mean@")}
+        others = {name: each for name, each in rest[source][key].items() if not name.startswith("mean@")}
+        edits.append(set_item(call.result[source], key, means | others))
+    return edits

@@ -1,11 +1,9 @@
-"""Rewards that are not numbers, at each place where verl takes them from a reward function."""
+"""Finds rewards that are not numbers, at each place where verl takes them from a reward function."""
 
 from rlguard.adapters import _callers
 from rlguard.adapters.verl import _rollouts
 from rlguard.adapters.verl._names import REWARD_FUNCTION
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard, instance
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.rewards import malformed_reward
 
 RULES = [malformed_reward.RULE]

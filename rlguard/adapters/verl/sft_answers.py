@@ -9,8 +9,7 @@ from rlguard.adapters.transformers import _templates, _vocabulary
 from rlguard.adapters.verl import _sft, _trainer
 from rlguard.core import signals
 from rlguard.events import Answer, Dataset, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, HookBody, guard, instance
+from rlguard.patch.guard import ATTEMPT, Call, HookBody, guard, instance
 from rlguard.rules.base import Fault, quoted
 from rlguard.rules.tokens import template_mismatch
 

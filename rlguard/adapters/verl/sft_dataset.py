@@ -1,4 +1,4 @@
-"""Rows of verl's supervised datasets that are too long, or have nothing to learn from."""
+"""Finds the rows of verl's supervised datasets that are too long, or have nothing to learn from."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +9,7 @@ from rlguard.adapters.verl import _sft, _trainer
 from rlguard.adapters.verl._names import DIES_ON_IT
 from rlguard.core import signals
 from rlguard.events import BadColumn, Cut, Dataset, Limit, Reason
-from rlguard.patch.call import Call
-from rlguard.patch.guard import RUN, HookBody, guard, instance
+from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 from rlguard.rules.base import quoted
 
 _SETTING = "data.max_length"

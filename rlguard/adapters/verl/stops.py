@@ -6,9 +6,7 @@ This guard has no rule of its own, so that it works whichever rules are on.
 from rlguard.adapters import _failures
 from rlguard.adapters.verl import _queue, _trainer
 from rlguard.core.errors import GuardError
-from rlguard.patch.call import Call
-from rlguard.patch.guard import ATTEMPT, RUN, HookBody, guard
-from rlguard.patch.targets import Target
+from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard
 
 _TOPIC = "stop"
 

@@ -1,4 +1,4 @@
-"""How the rules about a Dataset word their faults."""
+"""The rules about a Dataset word their faults with these."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""How the rules about Weights say which model and which steps they mean."""
+"""The rules about Weights say with these which model and which steps they mean."""
 
 from rlguard.events import Weights
 from rlguard.rules.base import Verified, counted

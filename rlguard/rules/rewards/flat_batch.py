@@ -1,4 +1,4 @@
-"""Why a batch has nothing to learn from, as far as it shows. The deepest cause comes first."""
+"""Finds why a batch has nothing to learn from, as far as it shows. The deepest cause comes first."""
 
 from rlguard.events import Reason, Rollouts
 from rlguard.rules.base import quoted
