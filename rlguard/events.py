@@ -87,7 +87,7 @@ class Event:
     def __init__(self, **fields: Any) -> None:
         if not self._fields.issuperset(fields):
             raise TypeError(_misspelt(type(self), next(name for name in fields if name not in self._fields)))
-        vars(self)["_given"] = MappingProxyType(fields)
+        vars(self)["_given"] = fields
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -444,6 +444,13 @@ class Step(Event):
     """Both are those of the latest EngineGap."""
 
     parts = ("steps",)
+
+    @classmethod
+    def of_numbers(cls, numbers: dict[str, Any], others: Mapping[str, Any]) -> "Step":
+        """Make one at less cost, from right names. The `numbers` are plain values, and need no working out."""
+        step = object.__new__(cls)
+        step.__dict__.update(numbers, _given={**numbers, **others})
+        return step
 
 
 class EngineGap(Event):

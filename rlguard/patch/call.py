@@ -134,6 +134,10 @@ class Call(abc.ABC):
         """Note that the trainer starts a run with these parts. The job is not clean unless each gets checked."""
 
     @abc.abstractmethod
+    def has_seen_enough(self) -> None:
+        """Let none of the guard's inner hooks run for the rest of the outer call. They then cost next to nothing."""
+
+    @abc.abstractmethod
     def emit_later(self, **fields: Any) -> Callable[[], object]:
         """Return a way to emit such a Dataset after this call has returned, as from a stream. It can be pickled."""
 

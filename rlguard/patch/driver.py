@@ -63,6 +63,9 @@ class Driver(Call):
     def emit(self, event: Event, remedies: Remedies = NO_REMEDIES) -> bool:
         return self.run.emit(event, self.place, remedies, self._seconds())
 
+    def has_seen_enough(self) -> None:
+        self._binding.unit.under_way.set(None)
+
     def emit_later(self, **fields: Any) -> Callable[[], object]:
         return _LateEvent(self._binding, fields, self.run)
 

@@ -136,7 +136,7 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
                     raise
                 return call._result
             try:
-                if glance is not True and callable(glance) and glance(result) is LOOK:
+                if callable(glance) and glance(result) is LOOK:
                     return _look_after_all(Driver(binding, site, args, kwargs), result)
             except GuardError:
                 raise

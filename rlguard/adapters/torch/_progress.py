@@ -69,6 +69,7 @@ class Progress:
         trained = (_weights.readable(each) for each in _weights.held_by(optimizer) if each.requires_grad)
         self._half_precision = _weights.half_precision([each for each in trained if each is not None])
         self._adam = _weights.is_adam(optimizer)
+        self._is_measuring = bool(self._half_precision) and self._adam
         self._tensors = Tensors(optimizer, self._model())
         for layer in _weights.layers(optimizer):
             _followed.set(layer, self)
@@ -79,7 +80,7 @@ class Progress:
 
     def take_if_sound(self, norm: Any) -> bool:
         """Judge and count a step just before its update, in one quick call. Return False if it needs the full path."""
-        if self._due or self._is_measuring():
+        if self._due or self._is_measuring:
             return False
         norm, *losses = _weights.to_host((norm, *self.losses))
         if not 0 < norm < math.inf:
@@ -93,7 +94,7 @@ class Progress:
     def prepare(self) -> None:
         """Call this just before the optimizer's update."""
         self._rates.note(self._basic())
-        self._sample = _weights.Sample(self.optimizer()) if self._is_measuring() and self._rates.is_full else None
+        self._sample = _weights.Sample(self.optimizer()) if self._is_measuring and self._rates.is_full else None
 
     def before_update(
         self, norms: Sequence[Any], skip: Plan | None, *, has_gradient: bool = False, **fields: Any
@@ -127,6 +128,7 @@ class Progress:
             self._bad_update |= not math.isfinite(norm)
         if self._rates.is_full:
             self._full_rate_steps += 1
+            self._is_measuring &= self._full_rate_steps < lost_update.STEPS
             self._due |= self._full_rate_steps in (lost_update.STEPS, frozen_weights.PATIENCE)
         if sample and (kept := sample.compare()) is not None:
             self._kept = kept if self._kept is None else self._kept + kept.to(self._kept.device)
@@ -211,9 +213,6 @@ class Progress:
         self._vain_waits = 0 if complete else self._vain_waits + 1
         return sums, complete
 
-    def _is_measuring(self) -> bool:
-        return self._full_rate_steps < lost_update.STEPS and bool(self._half_precision) and self._adam
-
     def _read(self, norms: Sequence[Any]) -> tuple[float | None, float | None]:
         """Fetch the norm and the loss with one sync."""
         numbers = _weights.to_host([*norms, *self.losses])
@@ -234,17 +233,9 @@ class Progress:
         run = self._run
         if self._step_of:
             run.step = self._step_of()
-        step = Step(
-            step=run.step,
-            role=self._role,
-            number=number,
-            gradient_norm=norm,
-            loss=loss,
-            learning_rate=self._rates.now,
-            **run.latest_gap,
-            **more,
-        )
-        return run.emit(step, self._place, remedies)
+        fields = {"step": run.step, "role": self._role, "number": number, "gradient_norm": norm, "loss": loss}
+        fields["learning_rate"] = self._rates.now
+        return run.emit(Step.of_numbers(fields, run.latest_gap | more), self._place, remedies)
 
     def _emit_weights(self, occasion: str, own: Look, **fields: Any) -> None:
         weights = Weights(

@@ -1,8 +1,6 @@
 """Gives the Steps and the Weights of every transformers.Trainer. Under DeepSpeed, that layer sees the steps."""
 
-import functools
 import math
-import weakref
 from typing import Any
 
 from rlguard.adapters.torch import _optimizers, _weights
@@ -22,41 +20,33 @@ class _Training:
 
     def __init__(self, trainer: Any, run: Run) -> None:
         self.trainer, self._run = trainer, run
+        self.accelerator: Any = None
         self.progress: Progress | None = None
         self.clipped: Any = None
         """The norm that clipping has returned in this step."""
-        self._plain_optimizer: Any = None
+        self.plain_optimizer: Any = None
         """It is set while nothing but the trainer's own clipping comes between the backward pass and this optimizer."""
 
     def follow_the_optimizer(self) -> Progress | None:
         """A callback may put another optimizer in its place at any time."""
         trainer = self.trainer
         if trainer.optimizer is not None and not (self.progress and self.progress.optimizer() is trainer.optimizer):
+            self.accelerator = trainer.accelerator
             self._run.name_after(trainer)
             package = "trl" if _origin.is_trl(trainer) else "transformers"
-            weakly = weakref.proxy(trainer)
+            state = trainer.state  # it does not keep the trainer alive
             self.progress = Progress(
                 self._run,
                 f"{releases.label(package)}, {type(trainer).__name__}.train",
                 trainer.optimizer,
                 trainer.model,
                 from_rewards=_trainer.learns_from_rewards(trainer),
-                step_of=lambda: weakly.state.global_step + 1,
+                step_of=lambda: state.global_step + 1,
             )
         return self.progress
 
-    def note_loss(self, accelerator: Any, loss: Any) -> bool:
-        if self.progress and accelerator is self.trainer.accelerator and getattr(loss, "ndim", None) == 0:
-            self.progress.losses.append(loss.detach())
-        return True
-
-    def is_an_ordinary_step(self, optimizer: Any) -> bool:
-        """Take the step on the quick path, if it can be. The full one would slow a small model."""
-        is_plain = optimizer is self._plain_optimizer and self.clipped is not None
-        if is_plain and self.progress and self.progress.take_if_sound(self.clipped):
-            self.clipped = None
-            return True
-        return False
+    def note_norm(self, norm: Any) -> None:
+        self.clipped = norm
 
     def norm(self, scaled: bool) -> Any:
         """Return one that all ranks share, or None. It is taken afresh if the user's code may have changed it."""
@@ -64,7 +54,7 @@ class _Training:
         # Otherwise it was the user who clipped, and perhaps only a part.
         from_trainer = clipped is not None and (trainer.args.max_grad_norm or hasattr(trainer, "_get_grad_norm"))
         own_code = _origin.own_callback(trainer, "on_pre_optimizer_step") or _origin.users_code(trainer, *_CLIPPING)
-        self._plain_optimizer = trainer.optimizer if from_trainer and not own_code and not scaled else None
+        self.plain_optimizer = trainer.optimizer if from_trainer and not own_code and not scaled else None
         if (own_code or not from_trainer) and not trainer.is_fsdp_enabled:
             norm = _weights.gradient_norm(_weights.held_by(trainer.optimizer))
             if norm is not None:
@@ -76,6 +66,23 @@ def _training(outer: Call | None) -> _Training:
     assert outer
     training: _Training = outer.notes["training"]
     return training
+
+
+def _note_loss(args: tuple[Any, ...], outer: Any) -> bool:
+    training, loss = outer.notes["training"], args[1]
+    if args[0] is training.accelerator and training.progress and getattr(loss, "ndim", None) == 0:
+        training.progress.losses.append(loss.detach())
+    return True
+
+
+def _is_an_ordinary_step(args: tuple[Any, ...], outer: Any) -> bool:
+    """Take the step on the quick path, if it can be. The full one would slow a small model."""
+    training = outer.notes["training"]
+    norm, progress = training.clipped, training.progress
+    if args[0] is training.plain_optimizer and norm is not None and progress.take_if_sound(norm):
+        training.clipped = None
+        return True
+    return False
 
 
 @guard(_trainer.TRAIN, subclasses=True)
@@ -100,18 +107,16 @@ def begins(call: Call) -> HookBody:
     in_accelerate("accelerator:Accelerator.backward"),
     reads=["loss"],
     inner=True,
-    fast_path=lambda args, outer: outer.notes["training"].note_loss(args[0], args[1]),
+    fast_path=_note_loss,
 )
 def backward(call: Call) -> None:
-    _training(call.outer).note_loss(call.instance, call["loss"])
+    _note_loss((call.instance, call["loss"]), call.outer)
 
 
 @train.also(
     in_accelerate("accelerator:Accelerator.clip_grad_norm_"),
     inner=True,
-    fast_path=lambda args, outer: (
-        args[0] is not outer.instance.accelerator or functools.partial(setattr, outer.notes["training"], "clipped")
-    ),
+    fast_path=lambda args, outer: args[0] is not (own := outer.notes["training"]).accelerator or own.note_norm,
 )
 def clipping(call: Call) -> HookBody:
     yield RUN
@@ -123,7 +128,7 @@ def clipping(call: Call) -> HookBody:
     in_accelerate("optimizer:AcceleratedOptimizer.step"),
     emits=[Step, Weights],
     inner=True,
-    fast_path=lambda args, outer: outer.notes["training"].is_an_ordinary_step(args[0]),
+    fast_path=_is_an_ordinary_step,
 )
 def update(call: Call) -> HookBody:
     """The trainer drops the gradient afterwards, so to skip a step is to leave this call out."""

@@ -19,12 +19,7 @@ from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard, instance
 _PREFERENCES = {"dpo", "kto", "cpo", "orpo"}
 _LOSS = tuple(name for name in _origin.LOSS if name != "get_batch_samples")
 _ONLINE = {"grpo", "rloo", "online-dpo"}
-_INNER: dict[str, Any] = {
-    "emits": [Tokens],
-    "inner": True,
-    "subclasses": True,
-    "fast_path": lambda _, outer: outer.notes["first"].done,
-}
+_INNER: dict[str, Any] = {"emits": [Tokens], "inner": True, "subclasses": True}
 
 
 @guard(in_transformers("trainer:Trainer.train"), run_of=instance)
@@ -40,7 +35,9 @@ def batches(call: Call) -> HookBody:
     yield RUN
     assert call.outer
     trainer, first, drawn = call.instance, call.outer.notes["first"], call.result[0]
-    if trainer is not call.outer.instance or _ONLINE.intersection(_origin.kinds(type(trainer))):
+    if first.done:
+        call.has_seen_enough()
+    if first.done or trainer is not call.outer.instance or _ONLINE.intersection(_origin.kinds(type(trainer))):
         return
     if any(isinstance(batch, Mapping) and "shift_labels" in batch and "labels" not in batch for batch in drawn):
         reason = "its batches have only shifted labels, as under Ulysses, so no stop token or loss mask is checked"
@@ -169,6 +166,8 @@ def _names(trainer: Any) -> dict[str, str]:
 def _rollouts(call: Call, prompts: Any, prompt_mask: Any, responses: Any, mask: Any) -> None:
     assert call.outer
     trainer, first = call.instance, call.outer.notes["first"]
+    if first.done:
+        return
     if not (is_ids(prompts) and is_ids(responses) and is_ids(mask) and len(prompts) == len(responses)):
         first.count(0)
         return

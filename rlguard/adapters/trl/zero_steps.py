@@ -43,15 +43,12 @@ def train(call: Call) -> HookBody:
         yield _why_no_batch(call)
 
 
-@train.also(
-    in_transformers("trainer:Trainer.get_batch_samples"),
-    inner=True,
-    fast_path=lambda _, outer: "drew a batch" in outer.notes,
-)
+@train.also(in_transformers("trainer:Trainer.get_batch_samples"), inner=True)
 def batches(call: Call) -> HookBody:
     yield RUN
     if call.outer and call.result[0]:
         call.outer.notes["drew a batch"] = True
+        call.has_seen_enough()
 
 
 def _why_no_batch(call: Call) -> Fault | None:
