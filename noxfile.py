@@ -96,7 +96,9 @@ def soak(session):
 def bench(session, name):
     release = BY_NAME[name]
     prepare(session, release)
-    session.run("python", "-m", f"integrations.benchmarks.{release.framework}_cost")
+    session.run("python", "-m", f"integrations.benchmarks.{release.framework}_cost", *session.posargs)
+    if release.framework == "openrlhf":
+        session.run("python", "-m", "integrations.benchmarks.check_cost", *session.posargs)
 
 
 @nox.session
