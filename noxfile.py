@@ -16,13 +16,14 @@ nox.options.error_on_missing_interpreters = True
 nox.options.download_python = "never"
 
 RESULTS = "integrations/results"
+LONGEST_FIRST = ("verl", "openrlhf", "trl", "axolotl", "swift", "llamafactory", "unsloth", "skyrl")
 BY_NAME = {release.name: release for release in RELEASES}
 
 
 def releases(in_ci_only):
     chosen = [release for release in RELEASES if release.in_ci or not in_ci_only]
     # The longest start first, so that no core is left idle at the end.
-    chosen = sorted(chosen, key=lambda each: ("verl", "openrlhf", "trl", "skyrl").index(each.framework))
+    chosen = sorted(chosen, key=lambda each: LONGEST_FIRST.index(each.framework))
     return nox.parametrize("python,name", [nox.param(each.python, each.name, id=each.name) for each in chosen])
 
 

@@ -33,7 +33,7 @@ SITE = "site-packages"
 def prepare(session: nox.Session, release: Release) -> None:
     pins = (ROOT / "integrations" / "pins" / f"{release.pins}.txt").read_text().split()
     layers = []
-    if not release.in_ci:
+    if release.name != release.pins:
         overrides = [f"{release.distribution}=={release.version}", *release.overrides]
         layers.append(_layer(session, release.name, overrides, EXACTLY))
     if release.distribution != release.framework:

@@ -274,11 +274,11 @@ def assert_every_guard_attaches(package, *further_excuses):
     assert not unexplained, unexplained
 
 
-def python(*arguments, variables=None, timeout=400, bugs=False, launcher=()):
+def python(*arguments, variables=None, timeout=400, bugs=False, launcher=(), folder=ROOT):
     """With `bugs`, a guard is expected to stand down."""
     command = [*launcher, sys.executable, *map(str, arguments)]
     variables = os.environ | {name: str(value) for name, value in (variables or {}).items()}
-    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=timeout)
     assert ("stands down" in done.stderr) == bugs, done.stderr
     assert "cannot guard" not in done.stderr, done.stderr
     return done

@@ -85,14 +85,14 @@ def opened():
     with (
         # Not pytest's tmp_path: Ray's socket paths must be short.
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
-        _loopback_network() as enter_network,
+        loopback_network() as enter_network,
         contextlib.closing(RaySandbox(folder, enter_network)) as sandbox,
     ):
         yield sandbox
 
 
 @contextlib.contextmanager
-def _loopback_network():
+def loopback_network():
     """The words that run a command in a network namespace with only loopback. Empty where that is not allowed."""
     hold = "command -v nsenter >/dev/null && unshare --pid --fork --mount-proc true && ip link set lo up && echo && cat"
     command = f"exec unshare --net {'' if _AS_ROOT else '--map-root-user'} sh -c '{hold}'"

@@ -15,10 +15,12 @@ class Release:
     python: str | None = None
     """None: the interpreter that runs nox."""
     variant: str = ""
+    sweep_only: bool = False
+    """It has a freeze of its own, and is still left out of `make test`."""
 
     @property
     def framework(self) -> str:
-        return self.distribution.removesuffix("-train")
+        return self.distribution.removesuffix("-train").removeprefix("ms-")
 
     @property
     def name(self) -> str:
@@ -26,7 +28,7 @@ class Release:
 
     @property
     def in_ci(self) -> bool:
-        return self.name == self.pins
+        return self.name == self.pins and not self.sweep_only
 
 
 _OLD_SKYRL = (
@@ -59,6 +61,25 @@ _HUB_1 = (
     "urllib3==2.8.1",
     "charset-normalizer==3.5.3",
 )
+_UNSLOTH = (
+    "unsloth-zoo==2026.12.13",
+    "annotated-types==0.8.0",
+    "bitsandbytes==0.51.0",
+    "einops==0.8.2",
+    "msgspec==0.23.0",
+    "nest-asyncio==1.6.0",
+    "peft==0.18.0",
+    "pillow==13.0.0",
+    "pydantic==2.14.4",
+    "pydantic-core==2.50.5",
+    "sentencepiece==0.2.3",
+    "structlog==26.1.0",
+    "torchao==0.18.0",
+    "triton==3.9.0",
+    "typing-inspection==0.4.5",
+    "tyro==1.0.17",
+    "wheel==0.48.0",
+)
 
 RELEASES = (
     Release("trl", "0.19.0", "trl-0.23.0", ("transformers==4.53.3", "tokenizers==0.21.4")),
@@ -86,7 +107,13 @@ RELEASES = (
     Release("skyrl", "0.4.0", "skyrl-0.5.0"),
     Release("skyrl", "0.5.0", "skyrl-0.5.0"),
     Release("skyrl", "0.5.0", "skyrl-0.5.0", python="3.12", variant="py3.12"),
+    Release("llamafactory", "0.9.5", "llamafactory-0.9.5"),
+    Release("ms-swift", "4.6.0", "ms-swift-4.6.0", sweep_only=True),
+    Release("axolotl", "0.21.0", "axolotl-0.21.0", sweep_only=True),
+    Release("unsloth", "2026.10.9", "trl-0.23.0", _UNSLOTH),
 )
+TOOLS = ("llamafactory", "swift", "axolotl", "unsloth")
+"""These are built on transformers. Each has one release, on which all its tests run."""
 WITH_LONG_TAIL = ("verl", "openrlhf")
 """The long tail of their newest release takes so long that the sweep gives it a session and a results file."""
 
@@ -97,7 +124,7 @@ def newest(framework: str) -> Release:
 
 def sweep_marks(release: Release) -> str:
     """Select what the release's own session of the sweep runs, as an expression for pytest's -m."""
-    if not release.in_ci:
+    if not release.in_ci and release.framework not in TOOLS:
         return "not processes"
     if release.framework in WITH_LONG_TAIL and release == newest(release.framework):
         return "not long_tail"  # the session `long_tail` runs the rest

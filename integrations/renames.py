@@ -243,7 +243,7 @@ def _smallest_clean_run():
 def assert_no_rename_is_clean(package, *, alone):
     """Each rename must turn a clean job into a partly guarded one, whose report gives that name at its target."""
     names = names_read_by(package)
-    assert {name.kind for name in names} == {"class", "function", "parameter", "local"}
+    assert {name.kind for name in names} >= {"class", "function", "parameter"}  # an old release may need no local
     assert outcome_of(_smallest_clean_run).report["verdict"] == "clean"
     unnoticed = []
     for group in [[name] for name in names] if alone else _independent_groups(names):

@@ -72,6 +72,8 @@ class Event:
     """This framework's spelling of what a message may name. It holds only the settings that apply to this run."""
     users_code: Field[str] = Field("")
     """The user's own code that comes after what the event shows, if any. A finding then warns at most."""
+    held_back: Field[str] = Field("")
+    """Any other reason why a repair might do harm in this run. A finding that has one then only warns."""
     source_rows: Field[Sequence[int | None] | None] = Field()
     """For each row, its number in the user's dataset."""
     ranks: Field[Sequence[int] | None] = Field()
@@ -241,8 +243,6 @@ class Dataset(Event):
     """Those of a sample of the rows. A pair may give both of its own."""
     identical: Field[Mapping[int, Reason]] = Field()
     """The pairs whose two sides reach the model as the same tokens."""
-    held_back: Field[str] = Field("")
-    """It says why dropping those pairs would do harm in this run."""
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -283,6 +283,16 @@ class Setup(Event):
     sizes: Field[Mapping[str, int]] = Field({})
     """The numbers of the batch arithmetic, by this framework's name for each."""
     divisions: Field[Sequence[Division]] = Field(())
+
+
+class Pairs(Event):
+    """The preference pairs of one optimizer step as the model gets them, where no Dataset has shown them."""
+
+    count: Field[int] = Field(0)
+    identical: Field[Mapping[int, Reason]] = Field()
+    """Those whose two sides are the same tokens, by their place in the batch."""
+
+    parts = ("batches",)
 
 
 Teaching = Literal["answers", "text", "preferences", "rollouts", "other"]

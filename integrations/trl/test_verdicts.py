@@ -7,10 +7,9 @@ from unittest import mock
 import pytest
 import transformers
 import trl
-from datasets import Dataset
 
 from integrations import proof, team
-from integrations.trl import rig, without_constructor
+from integrations.trl import plain, rig, without_constructor
 from integrations.trl.rig import PROMPTS, pair
 from rlguard.patch import wrappers
 
@@ -37,40 +36,10 @@ def unwatched(report):
     }
 
 
-def plain_trainer(model=rig.load):
-    def action():
-        settings = {"use_cpu": True, "report_to": "none", "max_steps": 2, "save_strategy": "no", "disable_tqdm": True}
-        trainer = transformers.Trainer(
-            model=model(),
-            args=transformers.TrainingArguments(proof.SCRATCH.name, **settings),
-            train_dataset=Dataset.from_list([{"input_ids": [5, 6], "labels": [5, 6]}]),
-        )
-        return rig.finish(trainer)
-
-    return action
-
-
-def test_a_plain_trainer_has_only_its_steps_watched():
-    proof.untouched(plain_trainer())
-    report = report_of(plain_trainer())
-    assert (report["verdict"], list(report["watched"])) == ("partly-guarded", ["steps"])
-    assert unwatched(report) == {
-        ("Trainer", "datasets"): "rlguard has not seen how its rows were prepared",
-        ("Trainer", "batches"): "no rule has seen one of its batches",
-    }
-    summary = proof.summary(plain_trainer())
-    assert "0 of 2 steps skipped; weights moved (Trainer)" in summary and "(not watched: batches)" in summary
-
-
-def test_a_plain_trainers_bad_step_is_skipped():
-    shown = proof.prove(plain_trainer(rig.spoiled(1)), "non-finite-step", "fix", "transformers")
-    assert shown.result.finite and not shown.bare.finite
-
-
 def test_a_stage_of_trls_does_not_vouch_for_a_plain_trainer():
-    report = report_of(lambda: [rig.training("DPO", [pair()] * 4)(), plain_trainer()()])
+    report = report_of(lambda: [rig.training("DPO", [pair()] * 4)(), plain.training(plain.rows()[:4])()])
     assert report["verdict"] == "partly-guarded"
-    assert set(unwatched(report)) == {("Trainer", "datasets"), ("Trainer", "batches")}
+    assert unwatched(report) == {("Trainer", "datasets"): "rlguard has not seen how its rows were prepared"}
 
 
 def test_a_deleted_constructor():
@@ -100,17 +69,27 @@ def bare(cls, name):
     return wrappers.of(getattr(cls, name))[-1]
 
 
-def test_a_guarded_method_that_is_replaced():
+def test_batches_from_a_replaced_method_are_really_checked():
     """Unsloth replaces this one."""
 
-    def action():
+    def action(rows):
         original = bare(transformers.Trainer, "get_batch_samples")
         with mock.patch.object(transformers.Trainer, "get_batch_samples", lambda *args: original(*args)):
-            return rig.training("SFT", [rig.row_for("SFT")] * 4)()
+            return rig.training("SFT", rows)()
+
+    assert report_of(lambda: action([rig.row_for("SFT")] * 4))["verdict"] == "clean"
+    assert proof.guarded(lambda: action([{"input_ids": [1, 1, 5, 2]}] * 4)).rules == ["doubled-bos"]
+
+
+def test_a_guarded_method_that_is_replaced():
+    def action():
+        original = bare(trl.GRPOTrainer, GENERATE)
+        with mock.patch.object(trl.GRPOTrainer, GENERATE, lambda *args: original(*args)):
+            return rig.training("GRPO", PROMPTS, given={"reward_funcs": rig.alternating})()
 
     report = report_of(action)
     assert (report["verdict"], list(report["watched"])) == ("partly-guarded", ["datasets", "steps"])
-    assert "Trainer.get_batch_samples has been replaced" in unwatched(report)["SFTTrainer", "batches"]
+    assert f"GRPOTrainer.{GENERATE} has been replaced" in unwatched(report)["GRPOTrainer", "rewards"]
 
 
 def test_a_subclass_that_calls_the_guarded_method_is_clean():

@@ -50,13 +50,17 @@ class Coverage:
         return {trainer: "; ".join(each) for trainer, each in reasons.items()}
 
     def watched(self) -> dict[str, list[str]]:
-        """Return the parts on which a check has run, each with those of rlguard's rules that have looked at it."""
+        """Return the parts on which a check has run, each with those of rlguard's rules that have looked at it.
+
+        One that is known to be partly out of sight is left out.
+        """
+        hidden = {part for each in self.out_of_sight for part in each.parts}
         on_events = {rule for rules in self.rules_by_part.values() for rule in rules}
         others = self.rules_checked - on_events
         return {
             part: [name for name, rule in RULES.items() if name in rules or (name in others and rule.part == part)]
             for part in get_args(Part)
-            if (rules := self.rules_by_part.get(part))
+            if part not in hidden and (rules := self.rules_by_part.get(part))
         }
 
     def own_rules(self) -> list[str]:

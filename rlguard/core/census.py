@@ -13,6 +13,12 @@ class Census:
     def __init__(self) -> None:
         self.removed: Counter[str] = Counter()
         """The rows that are gone from any dataset, by who removed them: "framework" or "rlguard"."""
+        self.can_count = True
+        """It is False if a tool drops or cuts rows out of sight."""
+        self.has_the_users_numbers = True
+        """It is False if the trainer gets other rows than the user's, or in another order."""
+        self.has_seen_the_pairs = False
+        """An adapter compares the sides of all pairs before they come into a batch."""
         self._given: int | None = None
         """It is known once an adapter has seen what the framework drops."""
         self._lost: Counter[str] = Counter()
@@ -41,5 +47,5 @@ class Census:
     def count(self, size: int | None) -> RowCount:
         """Return the counts. `size` is that of the dataset as the trainer holds it, or None for a stream."""
         lost = MappingProxyType(dict(self._lost + Counter(self._idle.values())))
-        counted = self._given is not None or size is None
+        counted = (self._given is not None or size is None) and self.can_count
         return RowCount(self._given or size, lost, len(self._cut), self._complete, counted)

@@ -29,12 +29,16 @@ class Coverage:
         if self._once.is_new((settings.active, parts, rule)):
             record.write("checked", run=self._run, parts=parts, rule=rule)
 
-    def cannot_watch(self, whose: type, reason: str, *parts: Part) -> None:
-        """Say at once what is known to be out of sight. No check of the rest of those parts makes up for it."""
+    def cannot_watch(self, whose: type, reason: str, *parts: Part, is_usual: bool = False) -> None:
+        """Note what is known to be out of sight. No check of the rest of those parts makes up for it.
+
+        The user is told at once, unless it `is_usual` in a healthy run of this kind. The summary always has it.
+        """
         name = full_name(whose)
         if self._once.is_new((settings.active, name, reason)):
             record.write("unwatched", trainer=name, parts=parts, reason=reason)
-            log.notice(f"{name} is only partly guarded: {reason}", self._channel)
+            if not is_usual:
+                log.notice(f"{name} is only partly guarded: {reason}", self._channel)
 
 
 def full_name(cls: type) -> str:

@@ -49,7 +49,7 @@ class _Description:
 
     def __call__(self) -> tuple[str, dict[str, Any]]:
         scene = self.scene
-        self.made = self.made or wording.describe(self.fault, scene.place, scene.run.phase, scene.event, self.outcome)
+        self.made = self.made or wording.describe(self.fault, scene.place, scene.run, scene.event, self.outcome)
         return self.made
 
 
@@ -204,7 +204,10 @@ def _source_of(fault: Fault, scene: Scene) -> Source | None:
         return scene.source
     if fault.of_dataset and not fault.rows:
         return None
-    return dataset.evidence or (scene.run.sources.get(dataset.label) if fault.of_dataset else None)
+    source = dataset.evidence or (scene.run.sources.get(dataset.label) if fault.of_dataset else None)
+    if source is None or scene.run.census.has_the_users_numbers:
+        return source
+    return lambda row: (found := source(row)) and {**found, "source_row": None}
 
 
 def _holds_first_row(fault: Fault, scene: Scene) -> bool:

@@ -93,6 +93,7 @@ def _completed(fault: Fault, event: Event, remedies: Remedies) -> Fault:
         return fault
     fault.users_code = fault.users_code or event.users_code
     if isinstance(request := fault.repair, Request):
+        fault.held_back = fault.held_back or event.held_back
         drops_rows = request.remedy is Remedy.DROP
         remedy = remedies.get(request.remedy)
         fault.repair = Repair(functools.partial(remedy, request.rows), request.done, drops_rows) if remedy else None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlguard.core.run_state import RunState
 from rlguard.events import Dataset, Event, Setup, Step
 from rlguard.output import log
 from rlguard.rules.base import Fault, numbered
@@ -9,17 +10,16 @@ from rlguard.rules.base import Fault, numbered
 ROWS_KEPT = 20
 
 
-def describe(fault: Fault, place: str, phase: str, event: Event | None, outcome: str) -> tuple[str, dict[str, Any]]:
-    details = dict(fault.details)
+def describe(fault: Fault, place: str, run: RunState, event: Event | None, outcome: str) -> tuple[str, dict[str, Any]]:
+    details, phase = dict(fault.details), run.phase
+    numbers = fault.rows if fault.of_dataset is None or run.census.has_the_users_numbers else ()
     if phase:
         details.update(phase=phase)
     if fault.rows:
-        details.update(affected=len(fault.rows), rows=list(fault.rows[:ROWS_KEPT]))
+        details.update(affected=len(fault.rows), rows=list(numbers[:ROWS_KEPT]))
     if fault.of_dataset is not None:
         details.update(dataset_size=fault.of_dataset.size)
-    rows = (
-        [numbered("row", fault.rows)] if event is None or isinstance(event, Dataset) else _locate(fault, event, details)
-    )
+    rows = [numbered("row", numbers)] if event is None or isinstance(event, Dataset) else _locate(fault, event, details)
     lines = {
         "where": "; ".join(filter(None, [place, phase and f"phase {phase!r}", fault.where, *rows])),
         "cause": fault.cause,

@@ -56,6 +56,7 @@ class Driver(Call):
         return self._binding.place
 
     def begins(self, trainer: object, *parts: Part, in_this_process: bool = False) -> None:
+        reach.guard_replacements(trainer)
         reasons = {part: reach.why_unchecked(trainer, part) for part in parts}
         name = coverage.full_name(type(trainer))
         self.run_of(trainer).coverage.expect(name, reasons, in_this_process=in_this_process)

@@ -27,6 +27,9 @@ def owner_in(module: ModuleType, binding: Binding) -> type | ModuleType:
         owner = binding.unit.host.classes.behind(owner)
     if not isinstance(owner, (type, ModuleType)):
         raise TargetMissing(f"{module.__name__} has no class {name}")
+    if isinstance(owner, type) and (copies := binding.unit.host.copies):
+        # Before a late install, a subclass of a copy may have taken the original's place.
+        return next((cls for cls in owner.__mro__ if copies.original_of(cls) == name), owner)
     return owner
 
 
@@ -53,9 +56,10 @@ def patch(owner: type | ModuleType, binding: Binding) -> bool:
     if isinstance(owner, ModuleType):
         _rebind(found, wrapper)
         return True
-    reach.note_guarded(owner, binding)
+    wrap_in = functools.partial(_wrap_override, binding)
+    reach.note_guarded(owner, binding, wrap_in)
     if hook.subclasses:
-        for_each_subclass(owner, functools.partial(_wrap_override, binding))
+        for_each_subclass(owner, wrap_in)
     return True
 
 

@@ -1,6 +1,7 @@
-"""Explains why no check has run on a part of a trainer's run, as far as the trainer's class shows it."""
+"""Knows which methods of a trainer's class are out of the guards' reach. It guards some again, and names the rest."""
 
 import weakref
+from collections.abc import Callable
 
 from rlguard.events import Part
 from rlguard.patch import wrappers
@@ -13,11 +14,21 @@ _UNSEEN: dict[Part, str] = {
     "rewards": "no rule has seen its rewards",
     "steps": "no rule has seen an optimizer step",
 }
-_guarded: "weakref.WeakKeyDictionary[type, list[Binding]]" = weakref.WeakKeyDictionary()
+Wrap = Callable[[type], None]
+_guarded: "weakref.WeakKeyDictionary[type, dict[Binding, Wrap]]" = weakref.WeakKeyDictionary()
 
 
-def note_guarded(cls: type, binding: Binding) -> None:
-    _guarded.setdefault(cls, []).append(binding)
+def note_guarded(cls: type, binding: Binding, wrap_in: Wrap) -> None:
+    """`wrap_in` puts the hook on another class's method of that name."""
+    _guarded.setdefault(cls, {})[binding] = wrap_in
+
+
+def guard_replacements(trainer: object) -> None:
+    lineage = type(trainer).__mro__
+    for cls in lineage:
+        for binding, wrap_in in _guarded.get(cls, {}).items():
+            for each in lineage if binding.target.replaceable else ():
+                wrap_in(each)
 
 
 def why_unchecked(trainer: object, part: Part) -> str:

@@ -4,17 +4,23 @@ import functools
 import re
 from importlib import metadata
 
+from rlguard import supported
+
+
+def distribution(package: str) -> str:
+    return supported.DISTRIBUTIONS.get(package, package)
+
 
 @functools.cache
 def version(package: str) -> str | None:
     try:
-        return metadata.version(package)
+        return metadata.version(distribution(package))
     except metadata.PackageNotFoundError:
         return None
 
 
 def label(package: str) -> str:
-    return f"{package} {version(package) or '(version unknown)'}"
+    return f"{distribution(package)} {version(package) or '(version unknown)'}"
 
 
 def is_at_least(package: str, oldest: str) -> bool:

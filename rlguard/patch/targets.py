@@ -18,6 +18,8 @@ class Target:
     """The package that the guard serves, where the target lives in another."""
     remote: bool = False
     """Its class may stand behind a decorator that sends it to other processes, and the guard is proved there."""
+    replaceable: bool = False
+    """Others put a function of their own in its place, or in a mixin. That one is guarded when a run begins."""
 
     @property
     def module(self) -> str:

@@ -11,8 +11,8 @@ REWARD_SOURCE = "the environment's step() or the generator"
 ENGINE = "the inference engine or the generator"
 
 
-def both(path: str) -> tuple[Target, Target]:
-    return Target(f"skyrl.train.{path}", "0.1"), Target(f"skyrl_train.{path}", "0.3")
+def both(path: str, skyrl_train_since: str = "0.3") -> tuple[Target, Target]:
+    return Target(f"skyrl.train.{path}", "0.1"), Target(f"skyrl_train.{path}", skyrl_train_since)
 
 
 def backend(path: str) -> tuple[Target, Target]:

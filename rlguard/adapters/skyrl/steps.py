@@ -28,7 +28,7 @@ def training(call: Call) -> HookBody:
     yield RUN
 
 
-@training.also(*both("trainer:RayPPOTrainer._execute_training_step"), reads=["model"], inner=True)
+@training.also(*both("trainer:RayPPOTrainer._execute_training_step", "0.4"), reads=["model"], inner=True)
 def one_model(call: Call) -> HookBody:
     """Remember which model the metrics that follow belong to."""
     assert call.outer

@@ -33,13 +33,13 @@ def is_ids(value: Any) -> bool:
     return hasattr(value, "is_floating_point") and value.ndim == 2 and not value.is_floating_point()
 
 
-def unpadded(values: Any, attention: Any = None) -> list[list[Any]]:
+def unpadded(values: Any, attention: Any = None, most: int | None = MOST_ROWS) -> list[list[Any]]:
     if getattr(values, "is_nested", False):
-        return [row.tolist() for row in values.unbind()[:MOST_ROWS]]
-    rows: list[list[Any]] = values[:MOST_ROWS].tolist()
+        return [row.tolist() for row in values.unbind()[:most]]
+    rows: list[list[Any]] = values[:most].tolist()
     if getattr(attention, "shape", None) != values.shape:
         return rows
-    return [list(itertools.compress(*each)) for each in zip(rows, attention[:MOST_ROWS].tolist(), strict=True)]
+    return [list(itertools.compress(*each)) for each in zip(rows, attention[:most].tolist(), strict=True)]
 
 
 def unpacked(rows: Sequence[list[Any]], positions: Sequence[list[int]]) -> list[list[Any]]:

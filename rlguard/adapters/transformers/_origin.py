@@ -1,14 +1,15 @@
-"""Tells which of TRL's trainers a class is, and which of its methods still do what upstream's do."""
+"""Tells which of TRL's trainers a class is, and whether a method is upstream's, a tool's or the user's."""
 
 import dis
 import functools
 import importlib
-import re
-from types import CodeType, FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _tables
+from rlguard.adapters.transformers import _tools
 from rlguard.core import signals
 from rlguard.patch import patching, wrappers
 
@@ -32,8 +33,7 @@ _UNTAGGED = {
 }
 LOSS = ("training_step", "compute_loss", "_compute_loss", "compute_loss_func", "_prepare_inputs", "get_batch_samples")
 LOADER = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
-# Unsloth rewrites the losses for speed, and not in meaning.
-_UNSLOTH = re.compile(r"unsloth(_zoo|_compiled_cache)?(\..*)?|Unsloth\w+Trainer")
+_UPSTREAM = ("trl", "transformers", *_callers.DECORATORS)
 _OPERANDS = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, dis.opmap.get("BINARY_OP")}
 
 
@@ -66,43 +66,71 @@ def is_helper(trainer: object, function: Any, *starts: str) -> bool:
 
 def users_code(trainer: object, *names: str) -> str:
     """Return the first of these methods that is the user's, or ''."""
-    return next((name for name in names if not is_stock(trainer, name)), "")
+    return next((name for name in names if _tools.NONE in _authors(trainer, name)), "")
+
+
+def tools_code(trainer: object, *names: str) -> str:
+    """Say why a repair is held back, if one of these methods is a tool's, whose effect is not known. Otherwise ''."""
+    found = ((name, tool) for name in names for tool in _authors(trainer, name) if tool is not _tools.NONE)
+    return next((f"{tool.name}'s {name} comes after this check" for name, tool in found), "")
 
 
 def own_callback(trainer: Any, *events: str) -> str:
-    """Return the first of these events that a callback of the user's acts on, or ''."""
+    """Return the first of these events that a callback of the user's acts on, or ''. A tool's does not count."""
     classes: list[Any] = [type(each) for each in trainer.callback_handler.callbacks]
     return next((event for event in events for cls in classes if _acts_on(cls, event)), "")
+
+
+def collators_authors(trainer: Any) -> list[_tools.Tool]:
+    """Return the `authors_of` the trainer's collator. That of a copy counts as upstream's."""
+    collator = trainer.data_collator
+    if isinstance(collator, (functools.partial, FunctionType, MethodType)):
+        return authors_of(collator)
+    if type(collator).__module__ == copys_module(trainer) and type(collator).__name__.startswith("DataCollatorFor"):
+        return []
+    return [
+        each
+        for method in (type(collator).__call__, getattr(collator, "torch_call", None))
+        for each in authors_of(method)
+    ]
 
 
 def rows_in(dataset: object) -> int | None:
     return len(dataset) if _tables.is_table(dataset) else None  # type: ignore[arg-type]
 
 
-def is_stock(trainer: object, name: str) -> bool:
-    method = getattr(trainer, name, None)
-    if not callable(method) or _callers.defined_in(method, "trl", "transformers"):
-        return True
-    harmless = ("trl", "transformers", *_callers.DECORATORS)
-    return all(
-        wrappers.home(layer).partition(".")[0] in harmless
-        or _UNSLOTH.fullmatch(wrappers.home(layer))
-        or (wrappers.home(layer) and _is_unchanged_copy(trainer, name, layer.__code__))
-        for layer in wrappers.of(method)
-    )
+def is_stock(trainer: object, *names: str) -> bool:
+    """Return whether these methods are known to do what upstream's do."""
+    return not any(_authors(trainer, name) for name in names)
+
+
+def authors_of(function: Any, is_a_copy: Callable[[CodeType], bool] = lambda _: False) -> list[_tools.Tool]:
+    """Return the tools that have changed what a function of upstream's does. NONE stands for the user."""
+    found = []
+    for layer in wrappers.of(function.func if isinstance(function, functools.partial) else function):
+        home = wrappers.home(layer)
+        if home.partition(".")[0] in _UPSTREAM or (tool := _tools.owning(home)).keeps_the_meaning:
+            continue
+        if callable(layer) and not (home and is_a_copy(layer.__code__)):
+            found.append(tool)
+    return found
 
 
 def is_trls_frame(trainer: object, name: str, frame: FrameType | None) -> bool:
     """Return whether the frame runs TRL's own code for that method, whatever a subclass has put around it."""
     home = frame.f_globals.get("__name__", "") if frame else ""
-    if home.partition(".")[0] == "trl" or _UNSLOTH.fullmatch(home):
+    if home.partition(".")[0] == "trl" or _tools.owning(home).keeps_the_meaning:
         return True
     return frame is not None and _is_unchanged_copy(trainer, name, frame.f_code)
 
 
 @functools.lru_cache(maxsize=256)
 def _acts_on(callback: type, event: str) -> bool:
-    return hasattr(callback, event) and not _callers.defined_in(getattr(callback, event), "trl", "transformers")
+    return _tools.NONE in authors_of(getattr(callback, event, None))
+
+
+def _authors(trainer: object, name: str) -> list[_tools.Tool]:
+    return authors_of(getattr(trainer, name, None), lambda code: _is_unchanged_copy(trainer, name, code))
 
 
 def _own_kind(cls: type) -> str:

@@ -29,11 +29,15 @@ def answers_in(cell: Any) -> list[str]:
 
 def has_answer(tokenizer: Any, text: str) -> bool:
     """Return whether the text holds a turn of the assistant's, as the chat template writes one."""
-    bare, prompt, whole = _renderings(tokenizer)
-    header = prompt[len(bare) : _shared(prompt, whole)].strip() if prompt.startswith(bare) else ""
-    # Mistral's kind has no header. There the question's closing mark shows that an answer follows.
-    mark = header or bare.partition(_QUESTION[0]["content"])[2].strip()
-    return len(mark) > 3 and mark != tokenizer.eos_token and mark in text
+    return bool(mark := _answers_mark(tokenizer)) and mark in text
+
+
+def is_torn(tokenizer: Any, text: str) -> bool:
+    """Return whether the text has the chat template's opening token or its header of an answer, and lacks the other."""
+    bare, mark = _renderings(tokenizer)[0], _answers_mark(tokenizer)
+    added = (each.content for each in tokenizer.added_tokens_decoder.values())
+    opening = next((each for each in added if bare.startswith(each)), "")
+    return bool(mark and opening) and text.startswith((opening, tokenizer.bos_token or opening)) != (mark in text)
 
 
 def why_answers_start_late(tokenizer: Any, otherwise: Reason, **options: Any) -> Reason:
@@ -41,6 +45,14 @@ def why_answers_start_late(tokenizer: Any, otherwise: Reason, **options: Any) ->
     if whole.startswith(prompt):
         return otherwise
     return template_mismatch.longer_prompt(prompt[_shared(prompt, whole) :])
+
+
+def _answers_mark(tokenizer: Any) -> str:
+    bare, prompt, whole = _renderings(tokenizer)
+    header = prompt[len(bare) : _shared(prompt, whole)].strip() if prompt.startswith(bare) else ""
+    # Mistral's kind has no header. There the question's closing mark shows that an answer follows.
+    mark = header or bare.partition(_QUESTION[0]["content"])[2].strip()
+    return mark if len(mark) > 3 and mark != tokenizer.eos_token else ""
 
 
 def _shared(one: str, other: str) -> int:

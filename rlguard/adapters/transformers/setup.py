@@ -4,9 +4,9 @@ from collections.abc import Sized
 from typing import Any
 
 from rlguard.adapters.torch import _models
-from rlguard.adapters.transformers import _heads, _origin, _trainer
+from rlguard.adapters.transformers import _heads, _origin, _tools, _trainer
 from rlguard.events import Head, Part, Setup
-from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard
+from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard, instance
 
 _NAMES = {
     "no_reference": "give no ref_model: TRL then switches the adapter off for the reference",
@@ -17,6 +17,13 @@ _NAMES = {
 @guard(_trainer.TRAIN, subclasses=True)
 def training(call: Call) -> None:
     _begin(call, call.instance)
+
+
+@training.also("transformers.trainer:Trainer.__init__", subclasses=True, run_of=instance)
+def building(call: Call) -> None:
+    """A constructor may have findings about rows, which must not give a tool's numbers for the user's."""
+    if _tools.of(call.instance).prepares_rows:
+        call.run.census.can_count = call.run.census.has_the_users_numbers = False
 
 
 @training.also(_trainer.BEGINS)
@@ -32,6 +39,9 @@ def _begin(call: Call, trainer: Any) -> None:
     call.begins(trainer, *table, "batches", "steps", in_this_process=True)
     # AsyncGRPO scores in a loop of its own.
     call.begins(trainer, *online, in_this_process="async-grpo" not in _origin.kinds(type(trainer)))
+    if (tool := _tools.of(trainer)).prepares_rows:
+        reason = f"{tool.name} prepares the rows itself, so those that it drops or cuts are not counted"
+        call.run_of(trainer).coverage.cannot_watch(type(trainer), reason, "datasets", is_usual=True)
 
 
 @guard(_trainer.BEGINS, emits=[Setup], run_of=_trainer.of_callbacks)
@@ -48,7 +58,7 @@ def training_begins(call: Call) -> HookBody:
             **_models.fields(trainer.model, trainer.optimizer, None if unused else getattr(trainer, "ref_model", None)),
             reward_models=_reward_models(trainer),
             reward_heads=lambda: _reward_heads(call, trainer),
-            tokenizer=trainer.processing_class,
+            tokenizer=_trainer.processor_of(trainer),
             dataset_size=lambda: _origin.rows_in(trainer.train_dataset),
             rows=lambda: call.run.census.count(len(dataset) if isinstance(dataset, Sized) else None),
             steps=trainer.state.max_steps or None,
@@ -56,7 +66,11 @@ def training_begins(call: Call) -> HookBody:
             batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks,
             micro_batch_size=args.per_device_train_batch_size,
             data_parallel_size=ranks,
-            names=_NAMES if _origin.is_trl(trainer) else {},
+            names=_tools.of(trainer).names
+            if _tools.of(trainer).prepares_rows
+            else _NAMES
+            if _origin.is_trl(trainer)
+            else {},
             users_code=lambda: (
                 _origin.own_callback(trainer, "on_epoch_begin", "on_step_begin", "on_step_end")
                 or _origin.users_code(trainer, "training_step")

@@ -5,11 +5,10 @@ from typing import Any
 
 from rlguard.adapters.torch import _optimizers, _weights
 from rlguard.adapters.torch._progress import Progress
-from rlguard.adapters.transformers import _origin, _trainer
+from rlguard.adapters.transformers import _origin, _tools, _trainer
 from rlguard.adapters.transformers._trainer import in_accelerate
 from rlguard.core.run import Run
 from rlguard.events import Step, Weights
-from rlguard.patch import releases
 from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard
 
 _CLIPPING = ("_clip_grad_norm", "_get_grad_norm")
@@ -33,11 +32,10 @@ class _Training:
         if trainer.optimizer is not None and not (self.progress and self.progress.optimizer() is trainer.optimizer):
             self.accelerator = trainer.accelerator
             self._run.name_after(trainer)
-            package = "trl" if _origin.is_trl(trainer) else "transformers"
             state = trainer.state  # it does not keep the trainer alive
             self.progress = Progress(
                 self._run,
-                f"{releases.label(package)}, {type(trainer).__name__}.train",
+                _trainer.place(trainer),
                 trainer.optimizer,
                 trainer.model,
                 from_rewards=_trainer.learns_from_rewards(trainer),
@@ -60,6 +58,11 @@ class _Training:
             if norm is not None:
                 return norm
         return clipped if from_trainer else None
+
+    def has_dropped_the_gradient(self) -> bool:
+        """Return whether a tool has skipped the step. ms-swift does that without a word if the norm is NaN."""
+        is_a_tools = _tools.of(self.trainer).name and self.plain_optimizer is not None
+        return bool(is_a_tools) and all(each.grad is None for each in _weights.held_by(self.trainer.optimizer))
 
 
 def _training(outer: Call | None) -> _Training:
@@ -139,6 +142,9 @@ def update(call: Call) -> HookBody:
     scaled = optimizer.scaler is not None and optimizer.scaler.is_enabled()
     norm = training.norm(scaled)
     progress.prepare()
+    if norm is not None and training.has_dropped_the_gradient() and not math.isfinite(norm):
+        progress.after_update([norm], skips=True)
+        return
     norm, skipped = progress.before_update(
         [] if norm is None else [norm],
         lambda: call.with_result(None),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlguard.adapters.torch._first_batches import IGNORED
+from rlguard.adapters.transformers import _tools
 from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._splits import TRAIN, Split
 from rlguard.events import Reason
@@ -22,14 +23,15 @@ class Collation:
     """Nothing predicts a row's first token, unless the row before it runs on into it."""
 
     @classmethod
-    def of(cls, collator: Any, args: Any) -> "Collation":
+    def of(cls, trainer: Any) -> "Collation":
+        collator, setting = trainer.data_collator, _tools.length_setting(trainer)
         masks: tuple[str, ...] = ()
         if hasattr(collator, "completion_only_loss"):
             masks = ("assistant_masks", "completion_mask") if collator.completion_only_loss else ("assistant_masks",)
         limit = getattr(collator, "max_length", None)
         keep_end = limit and getattr(collator, "truncation_mode", "") == "keep_end"
-        cause = f"every label is masked, or cut off by max_length={args.max_length}"
-        reason = Reason(cause, "raise max_length, and remove rows with an empty text or answer")
+        cause = f"every label is masked, or cut off by {setting}={trainer.args.max_length}"
+        reason = Reason(cause, f"raise {setting}, and remove rows with an empty text or answer")
         return cls(masks, slice(-limit, None) if limit and keep_end else slice(limit), reason)
 
     def columns_of(self, table: Any) -> list[str]:
@@ -52,7 +54,8 @@ class Collation:
 def is_stock(trainer: Any) -> bool:
     """Another collator makes its own labels, which the dataset does not show."""
     collator = getattr(trainer, "data_collator", None)
-    return type(collator).__name__ == "DataCollatorForLanguageModeling" and not _splits.own_collator(trainer)
+    is_trls = type(collator).__name__ == "DataCollatorForLanguageModeling" and not hasattr(collator, "mlm")
+    return is_trls and not _splits.own_collator(trainer)
 
 
 def is_packed(args: Any, split: Split) -> bool:

@@ -9,8 +9,7 @@ from typing import Any
 
 from rlguard.adapters.datasets import _sources
 from rlguard.adapters.torch import _advantages
-from rlguard.adapters.transformers import _origin
-from rlguard.adapters.trl import _scores
+from rlguard.adapters.transformers import _origin, _scores, _tools
 from rlguard.events import Baseline, Hidden
 from rlguard.patch.guard import LOOK
 from rlguard.rules.repairs import Edits, set_item
@@ -101,12 +100,7 @@ class GenerationBatch:
         )
 
     def for_dead_rewards(self) -> dict[str, Any]:
-        trainer = self.trainer
-        fields: dict[str, Any] = {"hidden": self._hidden}
-        if len(self._weights) > 1:
-            shuffled = getattr(trainer, "shuffle_dataset", False) and _origin.rows_in(trainer.train_dataset)
-            fields.update(extra_scores={}, dataset_size=_origin.rows_in(trainer.train_dataset), shuffled=bool(shuffled))
-        return fields
+        return {"hidden": self._hidden} | _scores.for_dead_rewards(self.trainer)
 
     def all_masked(self) -> bool:
         if not self.trainer.mask_truncated_completions:
@@ -195,7 +189,7 @@ class GenerationBatch:
 
     def _source_rows(self) -> list[int | None] | None:
         inputs = self.variable("inputs")
-        if not self.training or not isinstance(inputs, list):
+        if not self.training or not isinstance(inputs, list) or _tools.of(self.trainer).prepares_rows:
             return None
         prompts = [row.get("prompt") if isinstance(row, Mapping) else None for row in inputs]
         return self._among_all_rows(_scores.source_rows(self.trainer.train_dataset, prompts, self._memory))

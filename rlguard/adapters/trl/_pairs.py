@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from rlguard.adapters.transformers import _tools
 from rlguard.events import Reason
 from rlguard.rules.data import identical_pair
 
@@ -18,6 +19,8 @@ LAYOUTS = (
 
 @dataclasses.dataclass(frozen=True)
 class Truncation:
+    setting: str
+    """It is the name under which the user sets the `limit`."""
     limit: int | None = None
     """What is cut after the dataset is built, from prompt and answer together."""
     keep_end: bool = False
@@ -38,7 +41,7 @@ class Truncation:
         if not self.limit or len(columns) < 3:
             return None
         cut = slice(-self.limit, None) if self.keep_end else slice(max(self.limit - len(row[columns[2]]), 0))
-        return identical_pair.cut("max_length", self.limit) if np.array_equal(chosen[cut], rejected[cut]) else None
+        return identical_pair.cut(self.setting, self.limit) if np.array_equal(chosen[cut], rejected[cut]) else None
 
 
 def columns_in(present: Any) -> list[str]:
@@ -52,6 +55,7 @@ def dpo_truncation(trainer: Any) -> Truncation:
     else:  # the collator truncates, and a user's own may not
         cutter = trainer.data_collator if hasattr(trainer.data_collator, "truncation_mode") else None
     return Truncation(
+        _tools.length_setting(trainer),
         getattr(cutter, "max_length", None),
         getattr(cutter, "truncation_mode", None) == "keep_end",
         getattr(trainer.args, "max_completion_length", None),

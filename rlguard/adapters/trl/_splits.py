@@ -8,7 +8,7 @@ from typing import Any
 from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _filters, _sources, _tables
 from rlguard.adapters.datasets._filters import Filtered
-from rlguard.adapters.transformers import _origin
+from rlguard.adapters.transformers import _origin, _tools
 from rlguard.events import EVAL_SET, Dataset, Reason
 from rlguard.patch.call import Call
 
@@ -71,12 +71,10 @@ def is_plain_table(dataset: Any) -> bool:
 
 
 def own_collator(trainer: Any) -> str:
-    """Return 'collator' if that is not TRL's, and otherwise ''."""
-    collator, copied_in = trainer.data_collator, _origin.copys_module(trainer)
-    if copied_in and type(collator).__module__ == copied_in and type(collator).__name__.startswith("DataCollatorFor"):
-        return ""
-    stock = type(collator).__module__.startswith("trl.")
-    return "" if stock and not _callers.first_override(collator, ("torch_call",), "trl") else "collator"
+    """Return 'collator' if that is the user's choice, and otherwise ''."""
+    authors, home = _origin.collators_authors(trainer), type(trainer.data_collator).__module__
+    is_trls = home.startswith("trl.") or home == _origin.copys_module(trainer)
+    return "collator" if _tools.NONE in authors or not (is_trls or _tools.of(trainer).name) else ""
 
 
 def own_transform(table: Any) -> str:

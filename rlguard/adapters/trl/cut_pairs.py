@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlguard.adapters.datasets import _long_rows, _tables
-from rlguard.adapters.transformers import _vocabulary
+from rlguard.adapters.transformers import _tools, _vocabulary
 from rlguard.adapters.trl import _pairs, _prompt_limit, _splits
 from rlguard.adapters.trl._splits import Split
 from rlguard.adapters.trl._targets import constructors
@@ -74,7 +74,7 @@ def _cut_when_joined(trainer: Any, split: Split, unfiltered: Any) -> Iterator[Cu
     table, cut = split.dataset, _pairs.dpo_truncation(trainer)
     columns = _pairs.columns_in(table.column_names)
     if not columns and not _splits.own_collator(trainer):  # KTO's
-        cut = _pairs.Truncation(getattr(trainer.data_collator, "max_length", None))
+        cut = _pairs.Truncation(cut.setting, getattr(trainer.data_collator, "max_length", None))
         columns = [name for name in ("completion_ids", "prompt_ids") if name in table.column_names]
     if not cut.limit or not columns or not columns[-1].startswith("prompt"):
         return
@@ -86,7 +86,7 @@ def _cut_when_joined(trainer: Any, split: Split, unfiltered: Any) -> Iterator[Cu
         given = unfiltered if set(columns) <= set(getattr(unfiltered, "column_names", ())) else table
         lengths, limit = (
             _joined_lengths(given, columns),
-            _limit("max_length", cut.limit, _START if cut.keep_end else _END),
+            _limit(cut.setting, cut.limit, _START if cut.keep_end else _END),
         )
         yield Cut("row", split.source_rows(rows), limit, lengths=lengths[lengths > cut.limit].tolist())
 
@@ -139,7 +139,9 @@ def _cut_while_building(trainer: Any, tokenizer: Any, split: Split) -> Iterator[
     texts = zip(*(_tables.cells(table, column) for column in ("prompt", *sides)), strict=True)
     sizes = (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, answers)) for prompt, *answers in texts)
     found = _long_rows.search(sizes, limit, _with_row(table, lambda row: any(is_cut(row, side) for side in sides)))
-    yield _cut(split, "row", found, _limit("max_length", limit, "TRL cuts their prompt or their answer"))
+    yield _cut(
+        split, "row", found, _limit(_tools.length_setting(trainer), limit, "TRL cuts their prompt or their answer")
+    )
 
 
 def _with_row(table: Any, judge: Callable[[Any], bool]) -> Callable[[int], bool]:

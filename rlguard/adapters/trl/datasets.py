@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlguard.adapters.datasets import _filters, _sources, _tables
-from rlguard.adapters.transformers import _origin, _vocabulary
+from rlguard.adapters.transformers import _origin, _tools, _vocabulary
 from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._splits import TRAIN
 from rlguard.adapters.trl._targets import constructors, moved, stable
@@ -69,12 +69,12 @@ def first_row(call: Call) -> HookBody:
 
 
 def _reason(call: Call, args: Any) -> Reason:
-    target = call.target.attribute
+    target, setting = call.target.attribute, _tools.length_setting(call.instance)
     if target.startswith("SFT"):
-        cause = f"no label is left to train on within max_length={args.max_length}"
-        return Reason(cause, "raise max_length")
+        cause = f"no label is left to train on within {setting}={args.max_length}"
+        return Reason(cause, f"raise {setting}")
     part = "one side of the pair" if target.startswith("Reward") else "the prompt"
-    return _filters.too_long(part, "max_length", getattr(args, "max_length", None))
+    return _filters.too_long(part, setting, getattr(args, "max_length", None))
 
 
 def _announce(call: Call, source: Any, label: str, filtered: _filters.Filtered, reason: Reason) -> None:

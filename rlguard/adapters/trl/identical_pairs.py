@@ -1,12 +1,12 @@
 """Compares the two sides of each preference pair, by the ids that the trainer has already made."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rlguard.adapters.datasets import _dropped_pairs, _tables
-from rlguard.adapters.transformers import _origin
+from rlguard.adapters.transformers import _equal_sides, _origin, _tools
 from rlguard.adapters.trl import _splits
 from rlguard.adapters.trl._pairs import LAYOUTS, Truncation, columns_in, dpo_truncation
 from rlguard.adapters.trl._splits import TRAIN, Split
@@ -19,6 +19,7 @@ from rlguard.rules.data import identical_pair
 # With these losses an identical pair has no gradient. Any other may still learn from it.
 _MARGIN_LOSSES = {"sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "apo_zero", "udpo"}
 _DPO_LOSS = ("get_batch_loss_metrics", "dpo_loss", "concatenated_forward", "concatenated_inputs")
+_PATH = (*_origin.LOSS, *_DPO_LOSS, *_origin.LOADER)
 _SAME_TEXT = ("chosen", "rejected")
 
 
@@ -39,10 +40,16 @@ def identical_pairs(call: Call) -> HookBody:
         yield RUN
     if not hasattr(trainer, "data_collator"):  # a subclass that puts off TRL's constructor
         return
-    truncation = dpo_truncation(trainer) if call.target.class_name == "DPOTrainer" else Truncation()
+    truncation = (
+        dpo_truncation(trainer)
+        if call.target.class_name == "DPOTrainer"
+        else Truncation(_tools.length_setting(trainer))
+    )
     splits = _splits.of(trainer, filters)
     streamed = any(_tables.is_stream(split.dataset) for split in splits)
     call.memory(trainer.data_collator)["truncation"] = truncation if streamed else None
+    if _tables.is_stream(trainer.train_dataset) and not _origin.collators_authors(trainer):
+        call.run.census.has_seen_the_pairs = True
     for split in splits:
         if _tables.is_table(split.dataset):
             _announce(call, split, truncation)
@@ -104,33 +111,40 @@ def _announce(call: Call, split: Split, truncation: Truncation) -> None:
     pairs = TrainingPairs(table, rows if droppable else [], trainer.args.max_steps)
     if split.label == TRAIN:
         call.memory(trainer)["pairs"] = pairs
-    if found and columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
+        call.run.census.has_seen_the_pairs = True
+    if _tools.of(trainer).prepares_rows:
+        found = {row: _equal_sides.reason(trainer, ids) for row, ids in zip(rows, _chosen(table, rows), strict=True)}
+    elif found and columns == list(LAYOUTS[0]) and set(_SAME_TEXT) <= set(table.column_names):
         # CPO and ORPO cut while they build the dataset, but keep the texts.
         texts = zip(rows, *(_tables.cells(table.select(rows), side) for side in _SAME_TEXT), strict=True)
-        cut = identical_pair.cut("max_length", trainer.max_length)
+        cut = identical_pair.cut(truncation.setting, trainer.max_length)
         found |= {row: cut for row, chosen, rejected in texts if chosen != rejected}
     event = split.event(
         trainer,
         identical=dict(zip(split.source_rows(rows), found.values(), strict=True)),
         users_code=_users_code(call, table) if droppable else "",
-        held_back=pairs.what_has_counted_them(trainer) if droppable else "",
+        held_back=pairs.what_has_counted_them(trainer) or _origin.tools_code(trainer, *_PATH) if droppable else "",
     )
     _dropped_pairs.emit(call, event, (lambda: pairs.without(trainer, rows)) if droppable else None)
 
 
+def _chosen(table: Any, rows: list[int]) -> Iterator[list[int]]:
+    """Give the ids of each of these pairs' chosen side, after its prompt where that is kept apart."""
+    columns = columns_in(table.column_names)
+    parts = [*columns[2:], columns[0]]
+    for row in _tables.arrays(table.select(rows), parts) if rows else ():
+        yield [each for part in parts for each in row[part].tolist()]
+
+
 def _users_code(call: Call, table: Any) -> str:
     trainer = call.instance
-    return (
-        _origin.users_code(trainer, *_origin.LOSS, *_DPO_LOSS, *_origin.LOADER)
-        or _splits.own_collator(trainer)
-        or _splits.own_transform(table)
-    )
+    return _origin.users_code(trainer, *_PATH) or _splits.own_collator(trainer) or _splits.own_transform(table)
 
 
 def _teaches_nothing(trainer: Any, name: str) -> bool:
     args = trainer.args
     if name == "RewardTrainer":
         return not getattr(args, "center_rewards_coefficient", None)
-    losses = args.loss_type if name == "DPOTrainer" else ["sft"]
+    losses = getattr(args, "loss_type", "unknown") if name == "DPOTrainer" else ["sft"]
     losses = [losses] if isinstance(losses, str) else losses
     return set(losses) <= _MARGIN_LOSSES and not getattr(args, "rpo_alpha", None)

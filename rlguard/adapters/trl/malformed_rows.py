@@ -25,7 +25,7 @@ def rows(call: Call) -> HookBody:
     yield ATTEMPT
     trainer, online = call.instance, call.target.class_name in _ONLINE
     crashed = call.error is not None
-    if (crashed and not _crashed_on_data(call)) or _origin.users_code(trainer, "_prepare_dataset", "tokenize_row"):
+    if (crashed and not _crashed_on_data(call)) or not _origin.is_stock(trainer, "_prepare_dataset", "tokenize_row"):
         return
     for split in _splits.labelled(call["train_dataset"], call["eval_dataset"]):
         if not _tables.is_table(split.dataset) or not len(split.dataset) or (online and crashed):
@@ -57,7 +57,7 @@ def _crashed_on_data(call: Call) -> bool:
 def _makes_own_prompts(call: Call) -> bool:
     trainer = call.instance
     own_loop = any(getattr(trainer, name, None) for name in ("rollout_func", "environment_factories", "environments"))
-    return own_loop or bool(_origin.users_code(trainer, GENERATE, "_generate", *_origin.LOSS, *_origin.LOADER))
+    return own_loop or not _origin.is_stock(trainer, GENERATE, "_generate", *_origin.LOSS, *_origin.LOADER)
 
 
 def _columns(call: Call, present: list[str]) -> list[str]:

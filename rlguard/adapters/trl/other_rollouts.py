@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rlguard.adapters import _callers
-from rlguard.adapters.transformers import _origin
-from rlguard.adapters.trl import _scores
+from rlguard.adapters.transformers import _origin, _scores
 from rlguard.adapters.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, moved
 from rlguard.events import EarlyRollouts, Rollouts
 from rlguard.patch.guard import RUN, Call, HookBody, guard, instance

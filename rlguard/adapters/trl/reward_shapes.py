@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlguard.adapters import _callers
-from rlguard.adapters.trl import _scores
+from rlguard.adapters.transformers import _scores
 from rlguard.adapters.trl._targets import ASYNC_REWARDS, ONLINE_DPO_REWARDS, SDPO_REWARDS, group_trainers
 from rlguard.patch import wrappers
 from rlguard.patch.guard import ATTEMPT, Call, HookBody, Target, frame_of, guard, instance
-from rlguard.rules.base import Fault, quoted
+from rlguard.rules.base import Fault
 from rlguard.rules.rewards import malformed_reward
 
 _OUTPUT = "output_reward_func"
@@ -94,10 +94,4 @@ def _note_latest(notes: dict[str, Any], local: Mapping[str, Any]) -> None:
 
 
 def _judge(scorer: Any, column: int, rewards: Any, expected: int) -> Fault | None:
-    source = f"the reward function {quoted([_scores.name(scorer, column)])}"
-    fault = malformed_reward.check_count(rewards, expected, source)
-    if fault or not hasattr(rewards, "__len__"):
-        return fault
-    return malformed_reward.check_each(
-        list(rewards), source, lambda reward: reward is None or malformed_reward.is_number(reward)
-    )
+    return _scores.check_shape(rewards, expected, _scores.name(scorer, column))

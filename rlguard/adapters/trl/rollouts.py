@@ -7,8 +7,7 @@ from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.torch import _gap
-from rlguard.adapters.transformers import _origin
-from rlguard.adapters.trl import _scores
+from rlguard.adapters.transformers import _origin, _scores
 from rlguard.adapters.trl._generation_batch import GENERATE, GenerationBatch
 from rlguard.adapters.trl._targets import group_trainers, stable
 from rlguard.events import EarlyRollouts, EngineGap, Rollouts
@@ -75,7 +74,13 @@ def rewards(call: Call) -> HookBody:
 
     batch.announced = batch.fields()
     users_code = functools.partial(_origin.users_code, trainer, *_LOSS)
-    event = EarlyRollouts(**batch.announced, training=batch.training, baseline="group", users_code=users_code)
+    event = EarlyRollouts(
+        **batch.announced,
+        training=batch.training,
+        baseline="group",
+        users_code=users_code,
+        held_back=lambda: _origin.tools_code(trainer, *_LOSS),
+    )
     call.emit(event, {Remedy.LEAVE_OUT: leave_out})
 
 
@@ -104,7 +109,8 @@ def _announce(call: Call, batch: GenerationBatch) -> None:
     fields: dict[str, Any] = (batch.announced or batch.fields()) | {
         "baseline": batch.baseline,
         "advantages": batch.advantages,
-        "users_code": lambda: _origin.users_code(trainer, *_LOSS) if _callers.has_last_word(call) else GENERATE,
+        "users_code": lambda: _origin.users_code(trainer, *_what_comes_later(call)),
+        "held_back": lambda: _origin.tools_code(trainer, *_what_comes_later(call)),
     }
     zero = {Remedy.ZERO: batch.zero}
     # After a sound batch of training, another has nothing to show or to clear.
@@ -116,6 +122,10 @@ def _announce(call: Call, batch: GenerationBatch) -> None:
         call.emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
         call.emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)
+
+
+def _what_comes_later(call: Call) -> tuple[str, ...]:
+    return _LOSS if _callers.has_last_word(call) else (GENERATE, *_LOSS)
 
 
 @guard(

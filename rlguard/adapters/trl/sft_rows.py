@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlguard.adapters.datasets import _tables
-from rlguard.adapters.transformers import _embeddings, _origin, _templates, _vocabulary
+from rlguard.adapters.transformers import _embeddings, _origin, _templates, _tools, _vocabulary
 from rlguard.adapters.trl import _collation, _splits
 from rlguard.adapters.trl._collation import Collation, cuts_into_chunks, is_packed
 from rlguard.adapters.trl._splits import TRAIN, Split
@@ -43,7 +43,7 @@ def before_cutting(call: Call) -> None:
 def _announce_cuts(call: Call, split: Split, table: Any, packed: bool, keep_end: bool) -> None:
     trainer, limit = call.instance, call.instance.args.max_length
     window = slice(-limit, None) if keep_end else slice(limit)
-    collation = dataclasses.replace(Collation.of(trainer.data_collator, trainer.args), window=window)
+    collation = dataclasses.replace(Collation.of(trainer), window=window)
 
     def keeps_a_stop() -> bool:
         if keep_end or split.label != TRAIN or not event.cuts or event.cuts[0].harmless:
@@ -77,7 +77,8 @@ def _cuts(trainer: Any, table: Any, collation: Collation, packed: bool, keep_end
         if packed and getattr(trainer.args, "shuffle_dataset", False):
             rows = sorted(_tables.positions(table)[rows].tolist())
         effect = "TRL cuts off their start" if keep_end else "TRL cuts off their end, where the stop token is"
-        limit = Limit(tokens, f"max_length={tokens}", effect, "raise max_length")
+        setting = _tools.length_setting(trainer)
+        limit = Limit(tokens, f"{setting}={tokens}", effect, f"raise {setting}")
         yield Cut("row", rows, limit, lengths=lengths[list(harmed)].tolist(), harmless=not has_answers)
 
 
@@ -112,7 +113,7 @@ def loss_tokens(call: Call) -> HookBody:
     if not _collation.is_stock(trainer):
         return
     args, collator = trainer.args, trainer.data_collator
-    collation = Collation.of(collator, args)
+    collation = Collation.of(trainer)
     splits = _splits.of(trainer, filters)
     streams = [split for split in splits if _tables.is_stream(split.dataset)]
     # A chunk of a longer text may rightly be all prompt.

@@ -1,14 +1,14 @@
-"""Explains crashes that come from a token which the model or the tokenizer lacks."""
+"""Explains crashes on a token that the model or the tokenizer lacks, in TRL's constructors and its generation."""
 
 import re
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from rlguard.adapters.transformers import _embeddings, _origin, _vocabulary
+from rlguard.adapters.transformers import _embeddings, _origin, _tools, _vocabulary
+from rlguard.adapters.transformers._batches import RESIZE
 from rlguard.adapters.transformers._embeddings import LateIds
 from rlguard.adapters.trl._generation_batch import GENERATE
-from rlguard.adapters.trl._names import RESIZE
 from rlguard.adapters.trl._targets import constructors, group_trainers, in_transformers
 from rlguard.events import Dataset
 from rlguard.patch.guard import ATTEMPT, NOT_OURS, RUN, Call, HookBody, frame_of, guard, instance
@@ -29,40 +29,32 @@ def running(call: Call) -> HookBody:
     if not _origin.is_trl(call.instance):
         yield NOT_OURS
     yield ATTEMPT
-    yield from _explain(call, call.instance.processing_class)
+    yield from _explain(call, call.instance.processing_class, LateIds(0))
 
 
-@running.also(*constructors(), reads=["processing_class"], **_REPORTS)
+@guard(*constructors(), reads=["processing_class"], **_REPORTS)
 def building(call: Call) -> HookBody:
     """The reference's log-probs may be worked out here."""
+    late = call.notes["late"] = LateIds(2)
     yield ATTEMPT
-    yield from _explain(call, call.crash_locals().get("processing_class"))
+    yield from _explain(call, call.crash_locals().get("processing_class"), late)
 
 
-@running.also(_embeddings.loader("trl"), inner=True, fast_path=lambda _, outer: outer.notes["late"].see)
+@building.also(_embeddings.loader("trl"), inner=True)
 def batch_is_loaded(call: Call) -> HookBody:
     yield RUN
     if call.outer:
-        _late_ids(call.outer).see(call.result)
+        call.outer.notes["late"].see(call.result)
 
 
-def _late_ids(call: Call) -> LateIds:
-    if "late" not in call.notes:
-        # accelerate loads one batch ahead.
-        accumulation = getattr(vars(call.instance).get("args"), "gradient_accumulation_steps", 1)
-        call.notes["late"] = LateIds(accumulation + 1)
-    late: LateIds = call.notes["late"]
-    return late
-
-
-def _explain(call: Call, processor: Any) -> HookBody:
+def _explain(call: Call, processor: Any, late: LateIds) -> HookBody:
     tokenizer = _vocabulary.tokenizer_in(processor)
     if call.error is None or tokenizer is None:
         return
     if _embeddings.is_index_error(call.error):
-        late = _late_ids(call)
         late.see([ids for prompts in _prompts(call, tokenizer) for ids in prompts])
-        yield late.explain(call, vars(call.instance).get("model"), tokenizer, RESIZE)
+        names = RESIZE | dict(_tools.of(call.instance).names)
+        yield late.explain(call, vars(call.instance).get("model"), tokenizer, names)
     elif tokenizer.eos_token_id is None and _is_about_eos(call):
         call.emit(Dataset(has_eos=False))
 

@@ -1,6 +1,6 @@
 from collections.abc import Iterator, Sequence
 
-from rlguard.events import EVAL_SET, Dataset, Reason
+from rlguard.events import EVAL_SET, Dataset, Pairs, Reason
 from rlguard.rules.base import Chain, Fault, Rule, Symptom, counted
 from rlguard.rules.data import in_dataset
 from rlguard.rules.repairs import Plan, Remedy, Repair, Request
@@ -9,11 +9,25 @@ RULE = Rule("identical-pair", "fix", "datasets", "Chosen and rejected are the sa
 
 
 DUPLICATE = Reason("chosen and rejected have the same tokens", "remove these duplicates")
+_CUT = "they do not differ within"
 UNKNOWN_CHECKPOINT = "the run resumes, and its checkpoint does not show whether it was made with these pairs"
 
 
 def cut(setting: str, limit: object) -> Reason:
-    return Reason(f"they do not differ within the {limit} tokens that {setting} keeps", f"raise {setting}")
+    return Reason(f"{_CUT} the {limit} tokens that {setting} keeps", f"raise {setting}")
+
+
+def cut_or_duplicate(setting: str) -> Reason:
+    cause = f"they have the same tokens, either in the data or after a cut at {setting}"
+    return Reason(cause, f"raise {setting}, and remove the pairs that are then still the same")
+
+
+@RULE.on(Pairs, needs=["identical"])
+def check_batch(pairs: Pairs) -> Iterator[Fault]:
+    for row, reason in pairs.identical.items():
+        what = f"a pair in a batch is the same on both sides{_if_all_cut([reason])}; further ones are counted"
+        chain = Chain(explains=[Symptom.NO_GRADIENT] if len(pairs.identical) == pairs.count else ())
+        yield Fault(RULE, what, *reason, rows=[row], variant=reason.cause, chain=chain)
 
 
 @RULE.on(Dataset, needs=["identical"])
@@ -34,7 +48,6 @@ def check(dataset: Dataset) -> Iterator[Fault]:
             sorted(pairs),
             details=in_dataset.counts(groups) if len(groups) > 1 else {},
             repair=Request(Remedy.DROP, sorted(pairs), f"dropped; {size - len(pairs)} remain"),
-            held_back=dataset.held_back,
             fate="useless",
             chain=Chain(explains=[Symptom.NO_GRADIENT] if is_all_there_is else ()),
         )
@@ -83,4 +96,4 @@ def cannot_put_back(count: int) -> Fault:
 
 
 def _if_all_cut(reasons: Sequence[Reason]) -> str:
-    return "" if DUPLICATE in reasons else " after truncation"
+    return " after truncation" if all(each.cause.startswith(_CUT) for each in reasons) else ""

@@ -23,7 +23,7 @@ def check_setup(setup: Setup) -> Iterator[Fault]:
         RULE,
         what="the model has nothing to train",
         cause=cause,
-        fix=fix,
+        fix=setup.names.get("unfreeze", fix),
         default="raise",
         on_every_rank=True,
         chain=Chain(explains=[Symptom.NO_GRADIENT, Symptom.NO_MOVEMENT]),

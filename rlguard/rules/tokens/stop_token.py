@@ -31,7 +31,9 @@ class _Responses:
 
 @RULE.on(Tokens, remembers=_Sample, needs=["ids", "stop_ids"])
 def check(tokens: Tokens, sample: _Sample) -> Iterator[Fault]:
-    if sample.settled or tokens.teaches not in ("answers", "text") or not tokens.stop_ids or not tokens.loss_mask:
+    # A framework whose pairs have been seen in the making ends each side with the stop token itself.
+    applies = tokens.teaches in ("answers", "text") or (tokens.teaches == "preferences" and not tokens.masks_are_known)
+    if sample.settled or not applies or not tokens.stop_ids or not tokens.loss_mask:
         return
     stops, rows = set(tokens.stop_ids), list(zip(tokens.ids, tokens.loss_mask, strict=True))
     # Nothing predicts a row's first token, which is EOS too where that serves as BOS.
@@ -90,7 +92,7 @@ def check_tokenizer(dataset: Dataset) -> Iterator[Fault]:
 
 
 def _untrained(tokens: Tokens, taught: Sequence[int]) -> Fault | None:
-    if not set(taught) <= set(tokens.untrained_stop_ids):
+    if tokens.teaches == "preferences" or not set(taught) <= set(tokens.untrained_stop_ids):
         return None
     return Fault(
         RULE,
@@ -124,18 +126,22 @@ def _never_taught(tokens: Tokens, stops: set[int], sample: _Sample) -> Fault | N
     if masked:
         maker = tokens.names.get("mask_maker", "the dataset")
         cause = f"the loss mask that {maker} makes ends just before it"
-        return _masked(tokens, list(masked), masked, cause, f"let {maker} keep the stop token in the loss")
-    hidden = tokens.pad_id in stops and "collator" in tokens.names
-    return Fault(
-        RULE,
-        what=f"no stop token counts in the loss of the {counted(len(sample.lengths), 'answer')} so far",
-        rows=whole,
-        cause=f"they end without {_names(tokens, sorted(stops))}"
-        + (f", unless {tokens.names.get('collator')} has taken that for padding" if hidden else ""),
-        fix=f"end each answer with {_names(tokens, (tokens.stop_ids or ())[:1])}"
-        + (", and give the tokenizer a pad_token that is not its EOS" if hidden else ""),
-        on_every_rank=True,
-    )
+        fix = tokens.names.get("keep_stop", f"let {maker} keep the stop token in the loss")
+        return _masked(tokens, list(masked), masked, cause, fix)
+    what = f"no stop token counts in the loss of the {counted(len(sample.lengths), 'answer')} so far"
+    return Fault(RULE, what, *_why_absent(tokens, stops, sample.lengths), rows=whole, on_every_rank=True)
+
+
+def _why_absent(tokens: Tokens, stops: set[int], lengths: Sequence[int]) -> Reason:
+    cause = f"they end without {_names(tokens, sorted(stops))}"
+    fix = tokens.names.get("add_stop", f"end each answer with {_names(tokens, (tokens.stop_ids or ())[:1])}")
+    if tokens.pad_id in stops and "collator" in tokens.names:
+        cause += f", unless {tokens.names['collator']} has taken that for padding"
+        fix += ", and give the tokenizer a pad_token that is not its EOS"
+    if tokens.limit is None and len(lengths) > 1 and len(set(lengths)) == 1:
+        cause += f". Each of these rows has {lengths[0]} tokens"
+        fix += ". If they are cut to that length, raise it"
+    return Reason(cause, fix)
 
 
 def _masked_stop(tokens: Tokens, row: int, stops: set[int]) -> int | None:
@@ -156,13 +162,14 @@ def _other_end(tokens: Tokens, rows: Sequence[int]) -> Fault | None:
     end = ends.pop()
     if ends or end is None or tokens.special_tokens[end] not in tokens.chat_template:
         return None
+    setting = tokens.names.get("eos", "eos_token in tokenizer_config.json")
     return Fault(
         RULE,
         what=f"answers end with {_name(tokens, end)}, at which generation does not stop",
         rows=rows,
         cause=f"the chat template ends a turn with it, but the tokenizer and the model end at "
         f"{_names(tokens, tokens.stop_ids or ())}",
-        fix=f"set {tokens.names.get('eos', 'eos_token in tokenizer_config.json')} to {_name(tokens, end)}",
+        fix=tokens.names.get("set_stop", f"set {setting} to {_name(tokens, end)}"),
         on_every_rank=True,
     )
 

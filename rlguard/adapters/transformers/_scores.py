@@ -1,4 +1,4 @@
-"""Turns TRL's rewards into the fields of a Rollouts, and finds what a reward function cannot see."""
+"""Turns the scores of a trainer's `reward_funcs` into the fields of a Rollouts, and finds what each cannot see."""
 
 import math
 import operator
@@ -7,8 +7,10 @@ from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _tables
-from rlguard.adapters.transformers import _reward_code
+from rlguard.adapters.transformers import _origin, _reward_code
 from rlguard.events import Hidden
+from rlguard.rules.base import Fault, quoted
+from rlguard.rules.rewards import malformed_reward
 
 _THINK = "<think>"
 
@@ -29,6 +31,26 @@ def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> 
         "rewards_by_function": lambda: dict(zip(names(scorer, weights), zip(*by_row, strict=True), strict=False)),
         "reward_weights": lambda: dict(zip(names(scorer, weights), weights, strict=True)),
     }
+
+
+def for_dead_rewards(trainer: Any) -> dict[str, Any]:
+    """Return the fields that show whether each of several functions has had its chance to score."""
+    if len(trainer.reward_weights) < 2:
+        return {}
+    rows = _origin.rows_in(trainer.train_dataset)
+    shuffled = getattr(trainer, "shuffle_dataset", False) and rows
+    return {"extra_scores": {}, "dataset_size": rows, "shuffled": bool(shuffled)}
+
+
+def check_shape(rewards: Any, expected: int, function: str) -> Fault | None:
+    """Check what one function has returned. None stands for no score."""
+    source = f"the reward function {quoted([function])}"
+    fault = malformed_reward.check_count(rewards, expected, source)
+    if fault or not hasattr(rewards, "__len__"):
+        return fault
+    return malformed_reward.check_each(
+        list(rewards), source, lambda reward: reward is None or malformed_reward.is_number(reward)
+    )
 
 
 def unscored(by_function: Any, rows: Sequence[int]) -> Any:
