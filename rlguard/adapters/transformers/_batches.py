@@ -35,19 +35,20 @@ class Reader:
     @property
     def predicts_the_next_token(self) -> bool:
         """Only then do the labels show what is taught. Those of a classifier or a masked model mean other things."""
-        model = self.model
-        return model is not None and model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            return False
+        return bool(self.kinds) or getattr(self.model, "generation_config", None) is not None
 
     def fields(self, batch: Mapping[str, Any], census: Census) -> dict[str, Any]:
         """Return the fields of the batch's Tokens, or none if it has no token ids."""
         (ids, masks), teaches = self._rows_and_their_use(batch)
         if not ids:
             return {}
-        trainer, is_causal = self.trainer, self.predicts_the_next_token
+        trainer = self.trainer
         fields = _vocabulary.fields(self.processor, getattr(self.model, "generation_config", None))
-        if not (is_causal or self.kinds):
+        if not (self.predicts_the_next_token or self.kinds):
             fields["bos_id"] = None  # such a model may be meant to get it twice
-        as_it_is = bool(is_causal or self.kinds) and _origin.is_stock(trainer, *_LOSS) and self.keeps_the_ids(batch)
+        as_it_is = self.keeps_the_ids(batch) and _origin.is_stock(trainer, *_LOSS)
         return {
             **fields,
             **_embeddings.fields(trainer.model, self.processor, batch, as_it_is=as_it_is),
@@ -72,8 +73,8 @@ class Reader:
         return False
 
     def keeps_the_ids(self, batch: Mapping[str, Any]) -> bool:
-        """Return whether the padding, too, reaches the embedding."""
-        return True
+        """Return whether they are known to reach the embedding, with the padding. If not, a crash must show that."""
+        return False
 
     def what_is_known(self, census: Census) -> dict[str, bool]:
         """Return the fields that say what a Dataset has already shown for all rows."""
@@ -82,7 +83,7 @@ class Reader:
     def names(self) -> dict[str, str]:
         from transformers import DataCollatorForLanguageModeling
 
-        names = RESIZE | {"bos": "tokenise it with add_special_tokens=False"}
+        names = RESIZE | ({} if self.tool.prepares_rows else {"bos": "tokenise it with add_special_tokens=False"})
         if self.limit:
             names["max_length"] = _tools.length_setting(self.trainer)
         if hasattr(self.trainer.model, "peft_config"):

@@ -14,6 +14,7 @@ class Tool:
     """A pattern for the top level of the modules that hold its code."""
     limit: Callable[[Any], Any]
     """It gives the trainer's limit on the tokens of a row."""
+    limit_name: str | Callable[[Any], str]
     names: Mapping[str, str] = field(default_factory=dict)
     """These replace the names and fixes in a message. The rules show what each key is for."""
     prepares_rows: bool = True
@@ -33,7 +34,14 @@ def _setting(trainer: Any) -> Any:
     return getattr(args, "max_length", None) or getattr(args, "max_seq_length", None)
 
 
-NONE = Tool("", "", "", _setting, prepares_rows=False)
+def _unsloths_name(trainer: Any) -> str:
+    """Its own setting replaces TRL's in SFT. Elsewhere the model's only caps TRL's."""
+    holders = [vars(trainer).get("model"), vars(trainer).get("args") if "SFT" in type(trainer).__name__ else None]
+    caps = {getattr(each, "max_seq_length", None) for each in holders} - {None}
+    return "max_seq_length" if _setting(trainer) in caps else "max_length"
+
+
+NONE = Tool("", "", "", _setting, "max_length", prepares_rows=False)
 """It stands for transformers or TRL alone."""
 
 TOOLS = (
@@ -42,13 +50,12 @@ TOOLS = (
         "llamafactory",
         "llamafactory",
         _cutoff_len,
+        "cutoff_len",
         {
-            "max_length": "cutoff_len",
             "mask_maker": "LLaMA-Factory",
             "find_answer": "check the answers that the columns in dataset_info.json select",
             "add_stop": "set template to the one that belongs to this model",
             "set_stop": "set template to the one that belongs to this model",
-            "bos": "take the BOS token off the start of the rows' text, as the template adds it",
             "resize": "set template to the one that belongs to this model, or resize_vocab to true",
             "train_embedding": "set additional_target to embed_tokens,lm_head",
             "train_output": "set additional_target to lm_head",
@@ -61,13 +68,12 @@ TOOLS = (
         "ms-swift",
         "swift",
         lambda trainer: getattr(vars(trainer).get("template"), "max_length", None),
+        "--max_length",
         {
-            "max_length": "--max_length",
             "mask_maker": "ms-swift",
             "find_answer": 'check --loss_scale, and the "loss" of the assistant\'s messages',
             "add_stop": "set --template to the one that belongs to this model",
             "set_stop": "set --template to the one that belongs to this model",
-            "bos": "take the BOS token off the start of the rows' text, as the template adds it",
             "resize": "list the tokens in --new_special_tokens",
             "train_embedding": "add --modules_to_save embed_tokens lm_head",
             "train_output": "add --modules_to_save lm_head",
@@ -80,15 +86,14 @@ TOOLS = (
         "axolotl",
         "axolotl",
         _setting,
+        "sequence_len",
         {
-            "max_length": "sequence_len",
             "batch_size": "micro_batch_size",
             "mask_maker": "Axolotl",
             "find_answer": "check the dataset's roles_to_train",
             "keep_stop": "set the dataset's train_on_eos to turn",
             "add_stop": "set chat_template to the one that belongs to this model",
             "eos": "eos_token under special_tokens",
-            "bos": "take the BOS token off the start of the rows' text, as the tokenizer adds it",
             "resize": "list the tokens under tokens or special_tokens",
             "train_embedding": "add embed_tokens and lm_head to lora_modules_to_save",
             "train_output": "add lm_head to lora_modules_to_save",
@@ -101,6 +106,7 @@ TOOLS = (
         "unsloth",
         r"unsloth(_zoo|_compiled_cache)?|Unsloth\w+Trainer",
         _setting,
+        _unsloths_name,
         {
             "train_embedding": 'pass modules_to_save=["embed_tokens", "lm_head"] to get_peft_model',
             "train_output": 'pass modules_to_save=["lm_head"] to get_peft_model',
@@ -122,9 +128,5 @@ def of(trainer: object) -> Tool:
 
 def length_setting(trainer: Any) -> str:
     """Return the name under which the user sets the limit on the tokens of a row."""
-    tool = of(trainer)
-    if tool.name == "Unsloth":  # its setting replaces TRL's in SFT, and the model's caps it everywhere
-        holders = [vars(trainer).get("model"), vars(trainer).get("args") if "SFT" in type(trainer).__name__ else None]
-        caps = {getattr(each, "max_seq_length", None) for each in holders} - {None}
-        return "max_seq_length" if caps and tool.limit(trainer) in caps else "max_length"
-    return tool.names.get("max_length", "max_length")
+    name = of(trainer).limit_name
+    return name if isinstance(name, str) else name(trainer)

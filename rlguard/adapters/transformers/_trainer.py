@@ -11,7 +11,7 @@ TRAIN = "transformers.trainer:Trainer.train"
 BEGINS = "transformers.trainer_callback:CallbackHandler.on_train_begin"
 """Every loop calls this, also one that replaces Trainer.train."""
 EVALUATE = "transformers.trainer:Trainer.evaluate"
-BATCHES = Target("transformers.trainer:Trainer.get_batch_samples", replaceable=True)
+BATCHES = Target("transformers.trainer:Trainer.get_batch_samples", "4.46", replaceable=True)
 """It draws the batches of one optimizer step."""
 
 

@@ -22,7 +22,7 @@ def train(call: Call) -> HookBody:
     args = trainer.args
     planned = args.max_steps > 0 or (args.max_steps < 0 and args.num_train_epochs > 0)
     # A run that drew a batch and took no step was stopped by its owner.
-    watched = any(map(wrappers.is_ours, wrappers.of(trainer.get_batch_samples)))
+    watched = any(map(wrappers.is_ours, wrappers.of(getattr(trainer, "get_batch_samples", None))))
     if planned and watched and not call.notes.get("drew a batch"):
         yield _why_no_batch(trainer)
 

@@ -67,10 +67,11 @@ class Reader(_batches.Reader):
         }
 
     def names(self) -> dict[str, str]:
-        names = super().names() | {"eos": "eos_token in the SFTConfig"}
+        names = super().names() | ({"eos": "eos_token in the SFTConfig"} if "sft" in self.kinds else {})
         if "collator" not in names and getattr(self.trainer.args, "assistant_only_loss", False):
             names["mask_maker"] = "the chat template's {% generation %} block"
-        names["bos"] = "give the trainer the messages instead of the rendered text, or take BOS off the text's start"
+        if "bos" in names:
+            names["bos"] = "give the trainer the messages instead of the rendered text, or take BOS off its start"
         return names
 
     @property
