@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 import rlguard
 from integrations import containment, proof
-from integrations.trl import rig
+from integrations.trl import rig, without_constructor
 from integrations.trl.rig import PROMPTS, VERSION, pair, training
 from tests import interrupting
 
@@ -62,6 +62,8 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
         training("SFT", rig.stream(TEXTS), max_steps=1),
         training("SFT", TEXTS, max_steps=1, packing=True, packing_strategy="wrapped", max_length=4),
         training("Reward", [rig.row_for("Reward")] * 2, max_steps=1),
+        training("DPO", [pair()] * 2, max_steps=1, precompute_ref_log_probs=True),
+        lambda: rig.finish(without_constructor.built_unseen()),
         resumed,
         saved_in_a_callback,
         training("DPO", [pair()] * 2, max_steps=1, save_strategy="steps", save_steps=1),
@@ -72,6 +74,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
     )
     expected = (*OUT_OF_REACH, *["online_dpo"] * (VERSION < (0, 23)))
     expected += (BEFORE_A_CRASH,) * (VERSION >= (1, 0))
+    expected += ("trl.token_crashes.batch_is_loaded",) * (VERSION < (0, 29))  # there no constructor loads a batch
     assert [name for name in unreached if not any(part in name for part in expected)] == []
 
 

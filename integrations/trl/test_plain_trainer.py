@@ -89,7 +89,7 @@ def test_a_token_that_the_model_lacks(place):
 
 
 def test_too_few_rows_for_a_batch():
-    action = training(rig.stream(rows()[:1])(), dataloader_drop_last=True, max_steps=2)
+    action = training(rows()[:1], dataloader_drop_last=True)
     proof.prove(action, "zero-steps", "raise", "did not fill one batch", "lower per_device_train_batch_size, or add")
 
 

@@ -92,7 +92,7 @@ def test_a_padding_token_that_the_model_lacks(name):
     rows = [rig.row_for(name, "Which way" + " on" * number) for number in range(4)]
     action = training(name, rows, given=with_added(pad_token="[FILL]"))
     shown = prove(action, "unknown-token", "raise", f"{SIZE} ('[FILL]')", f"{SIZE} rows", "resize_token_embeddings")
-    assert shown.bare.is_a(IndexError) and "get_batch_samples" in shown.finding.message
+    assert shown.bare.is_a(IndexError) and "; step 1" in shown.finding.message  # before the crash
 
 
 def late(row):

@@ -58,6 +58,12 @@ def test_rows_in_trls_format_are_really_checked_without_its_constructor():
     assert "identical-pair" in run.rules
 
 
+@proof.needs(rig.VERSION >= (0, 29), "batch that holds both sides under one key")
+def test_pairs_that_no_dataset_has_shown_are_compared_in_each_batch():
+    shown = proof.prove(lambda: rig.finish(without_constructor.built_unseen(" left")), "identical-pair", "warn")
+    assert shown.finding.count == 4 and "remove these duplicates" in shown.finding.message
+
+
 @pytest.mark.processes
 def test_check_does_not_count_rows_that_it_has_not_seen():
     done = proof.python("-m", "rlguard", "check", "--", sys.executable, "-m", without_constructor.__name__)

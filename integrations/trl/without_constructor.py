@@ -11,13 +11,15 @@ from datasets import Dataset
 from integrations.trl import rig
 
 
+def built_unseen(rejected=" right"):
+    with mock.patch("rlguard.core.settings.active", None):
+        rows = [rig.pair(f"Door {number}?", rejected=rejected) for number in range(8)]
+        return rig.build("DPO", rows, remove_unused_columns=False)
+
+
 def training(rejected=" right", own_format=True):
     """Half of the pairs are dropped before the trainer is built, where rlguard cannot see it."""
-    with mock.patch("rlguard.core.settings.active", None):
-        # It lends the attributes that the fork's own constructor would set, and its rows.
-        stock = rig.build(
-            "DPO", [rig.pair(f"Door {number}?", rejected=rejected) for number in range(8)], remove_unused_columns=False
-        )
+    stock = built_unseen(rejected)  # it lends its rows, and the attributes that the fork's own constructor would set
 
     def collate(rows):
         return stock.data_collator([row["encoded"] for row in rows])

@@ -66,11 +66,7 @@ def training_begins(call: Call) -> HookBody:
             batch_size=args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks,
             micro_batch_size=args.per_device_train_batch_size,
             data_parallel_size=ranks,
-            names=_tools.of(trainer).names
-            if _tools.of(trainer).prepares_rows
-            else _NAMES
-            if _origin.is_trl(trainer)
-            else {},
+            names=_names(trainer),
             users_code=lambda: (
                 _origin.own_callback(trainer, "on_epoch_begin", "on_step_begin", "on_step_end")
                 or _origin.users_code(trainer, "training_step")
@@ -83,6 +79,11 @@ def training_begins(call: Call) -> HookBody:
 def model_is_loaded(call: Call) -> HookBody:
     yield RUN
     _heads.note_loading(call)
+
+
+def _names(trainer: Any) -> dict[str, str]:
+    tool = _tools.of(trainer)
+    return (_NAMES if _origin.is_trl(trainer) and not tool.prepares_rows else {}) | dict(tool.names)
 
 
 def _reward_models(trainer: Any) -> list[Any]:

@@ -139,9 +139,8 @@ def _cut_while_building(trainer: Any, tokenizer: Any, split: Split) -> Iterator[
     texts = zip(*(_tables.cells(table, column) for column in ("prompt", *sides)), strict=True)
     sizes = (_long_rows.most_tokens(prompt) + max(map(_long_rows.most_tokens, answers)) for prompt, *answers in texts)
     found = _long_rows.search(sizes, limit, _with_row(table, lambda row: any(is_cut(row, side) for side in sides)))
-    yield _cut(
-        split, "row", found, _limit(_tools.length_setting(trainer), limit, "TRL cuts their prompt or their answer")
-    )
+    effect = "TRL cuts their prompt or their answer"
+    yield _cut(split, "row", found, _limit(_tools.length_setting(trainer), limit, effect))
 
 
 def _with_row(table: Any, judge: Callable[[Any], bool]) -> Callable[[int], bool]:

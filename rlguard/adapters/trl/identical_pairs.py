@@ -40,11 +40,8 @@ def identical_pairs(call: Call) -> HookBody:
         yield RUN
     if not hasattr(trainer, "data_collator"):  # a subclass that puts off TRL's constructor
         return
-    truncation = (
-        dpo_truncation(trainer)
-        if call.target.class_name == "DPOTrainer"
-        else Truncation(_tools.length_setting(trainer))
-    )
+    is_dpo = call.target.class_name == "DPOTrainer"
+    truncation = dpo_truncation(trainer) if is_dpo else Truncation(_tools.length_setting(trainer))
     splits = _splits.of(trainer, filters)
     streamed = any(_tables.is_stream(split.dataset) for split in splits)
     call.memory(trainer.data_collator)["truncation"] = truncation if streamed else None
@@ -123,7 +120,7 @@ def _announce(call: Call, split: Split, truncation: Truncation) -> None:
         trainer,
         identical=dict(zip(split.source_rows(rows), found.values(), strict=True)),
         users_code=_users_code(call, table) if droppable else "",
-        held_back=pairs.what_has_counted_them(trainer) or _origin.tools_code(trainer, *_PATH) if droppable else "",
+        held_back=pairs.what_has_counted_them(trainer) or _tools_code(trainer) if droppable else "",
     )
     _dropped_pairs.emit(call, event, (lambda: pairs.without(trainer, rows)) if droppable else None)
 
@@ -139,6 +136,13 @@ def _chosen(table: Any, rows: list[int]) -> Iterator[list[int]]:
 def _users_code(call: Call, table: Any) -> str:
     trainer = call.instance
     return _origin.users_code(trainer, *_PATH) or _splits.own_collator(trainer) or _splits.own_transform(table)
+
+
+def _tools_code(trainer: Any) -> str:
+    collators = (
+        f"{tool.name}'s collator comes after this check" for tool in _origin.collators_authors(trainer) if tool.name
+    )
+    return _origin.tools_code(trainer, *_PATH) or next(collators, "")
 
 
 def _teaches_nothing(trainer: Any, name: str) -> bool:
