@@ -88,8 +88,8 @@ def test_a_token_that_the_model_lacks(place):
     assert proof.prove(action, "unknown-token", "raise", "'<map>'").bare.is_a(IndexError)
 
 
-def test_too_few_rows_for_a_batch():
-    action = training(rows()[:1], dataloader_drop_last=True)
+def test_a_stream_that_has_been_filtered_empty():
+    action = training(rig.stream(rows())().filter(lambda _: False), max_steps=2)
     proof.prove(action, "zero-steps", "raise", "did not fill one batch", "lower per_device_train_batch_size, or add")
 
 
