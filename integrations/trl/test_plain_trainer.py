@@ -89,7 +89,8 @@ def test_a_token_that_the_model_lacks(place):
 
 
 def test_a_stream_that_has_been_filtered_empty():
-    action = training(rig.stream(rows())().filter(lambda _: False), max_steps=2)
+    empty = rig.stream(rows())().filter(lambda _: False)
+    action = training(empty, max_steps=2, accelerator_config={"dispatch_batches": False})
     proof.prove(action, "zero-steps", "raise", "did not fill one batch", "lower per_device_train_batch_size, or add")
 
 

@@ -52,7 +52,7 @@ def test_pairs_that_are_cut_equal_are_dropped():
 
 def test_an_infinite_reward():
     bare, guarded = prove(command("GRPO", returned=tools.ONE_INFINITY), "non-finite-reward", "fix", "'judge'")
-    assert guarded.is_finite and not bare.is_finite
+    assert guarded.is_finite and "RuntimeError" in bare.error
 
 
 def test_flat_rewards():
