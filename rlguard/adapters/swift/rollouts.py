@@ -50,7 +50,8 @@ def rewards(call: Call) -> HookBody:
     if training:
         advantages = call.result
         zero = {Remedy.ZERO: lambda rows: call.with_result(_advantages.zeroed(advantages, rows))}
-        call.emit(Rollouts(**fields, **_scores.for_dead_rewards(trainer), advantages=advantages.tolist), zero)
+        fields |= _scores.for_dead_rewards(trainer, by_function.shape[1])
+        call.emit(Rollouts(**fields, advantages=advantages.tolist), zero)
 
 
 @guard(_ADVANTAGES, emits=[Tokens], reads=["samples"], run_of=instance)

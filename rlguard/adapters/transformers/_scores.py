@@ -33,9 +33,9 @@ def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> 
     }
 
 
-def for_dead_rewards(trainer: Any) -> dict[str, Any]:
+def for_dead_rewards(trainer: Any, functions: int) -> dict[str, Any]:
     """Return the fields that show whether each of several functions has had its chance to score."""
-    if len(trainer.reward_weights) < 2:
+    if functions < 2:
         return {}
     rows = _origin.rows_in(trainer.train_dataset)
     shuffled = getattr(trainer, "shuffle_dataset", False) and rows

@@ -100,7 +100,7 @@ class GenerationBatch:
         )
 
     def for_dead_rewards(self) -> dict[str, Any]:
-        return {"hidden": self._hidden} | _scores.for_dead_rewards(self.trainer)
+        return {"hidden": self._hidden} | _scores.for_dead_rewards(self.trainer, len(self._weights))
 
     def all_masked(self) -> bool:
         if not self.trainer.mask_truncated_completions:

@@ -45,6 +45,7 @@ def _rollouts(call: Call, prompts: Any, prompt_mask: Any, responses: Any, mask: 
     assert call.outer
     trainer, first = call.instance, call.outer.notes["first"]
     if first.done:
+        call.has_seen_enough()
         return
     if not (is_ids(prompts) and is_ids(responses) and is_ids(mask) and len(prompts) == len(responses)):
         first.count(0)
