@@ -55,6 +55,10 @@ def test_pairs_that_are_cut_equal():
     tools.assert_counts_pairs_without_numbering_them(guarded, 12)
 
 
+def test_a_run_whose_pairs_are_all_cut_equal_is_stopped():
+    prove(command("dpo", triples(long_answers=1)), "empty-dataset", "raise", "sequence_len", also=["identical-pair"])
+
+
 def test_duplicates_are_not_blamed_on_the_limit():
     prove(command("dpo", triples(duplicates=2)), "identical-pair", "warn", "remove these duplicates")
 
@@ -102,4 +106,4 @@ def test_the_real_command():
 
 @pytest.mark.processes
 def test_check():
-    tools.assert_check_shows_the_cut(command("dpo", triples(long_answers=1)), "sequence_len")
+    tools.assert_check_shows_the_cut(command("sft", triples(long_answers=1)), "sequence_len")

@@ -19,7 +19,8 @@ def test_no_rename_is_clean(alone):
 
 @HAS_A_WORKER
 @pytest.mark.long_tail
-def test_no_rename_gives_a_wrong_repair():
+def test_no_rename_gives_a_wrong_repair(monkeypatch):
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 0)  # verl 0.5 prints it when it skips a step
     WITH_A_NAN_REWARD()
     names = renames.names_on_the_path_of(WITH_A_NAN_REWARD, "verl")
     renames.assert_no_repair_is_wrong(names, WITH_A_NAN_REWARD, "non-finite-reward")
