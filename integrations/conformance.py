@@ -61,6 +61,8 @@ def assert_conforms(framework, trainer):
 
     report = team.report_of(logs)
     assert (report["verdict"], tuple(report["watched"])) == (trainer.verdict, trainer.watched), report["unwatched"]
+    ending = report["ending"]
+    assert ending["kind"] == "finished" and ending["step"] == (ending["steps"] or trainer.steps), ending
     assert not printed and all(each["routine"] for each in report["rules"]), (printed, report["rules"])
     assert any("weights moved" in line for line in report["verified"]), report["verified"]
 

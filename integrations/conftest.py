@@ -15,6 +15,7 @@ from integrations import ray_sandbox as sandboxes
 from rlguard.core import own_rules
 from rlguard.core.settings import VARIABLES
 from rlguard.output import log
+from tests.clocked import Clock
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
@@ -54,6 +55,11 @@ def contained_errors_fail_the_test(monkeypatch):
 def collections_walk_only_this_tests_objects():
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ QUESTIONS = {
     "reward-head failed-rollout empty-response generation-failed generation-order resampling",
     "Learning: does the model really change?": "non-finite-step frozen-weights lost-update lost-gradient "
     "policy-mismatch shared-reference",
+    "Lifecycle: does the job go on, and end properly?": "stalled out-of-memory",
 }
 assert sorted(" ".join(QUESTIONS.values()).split()) == sorted(RULES), "each rule answers one question"
 

@@ -38,6 +38,10 @@ class Job:
         return self.done.stdout + self.done.stderr
 
     @property
+    def ending(self):
+        return self.report["ending"]
+
+    @property
     def rules(self):
         """rlguard's own."""
         return [each["rule"] for each in self.report["rules"] if "/" not in each["rule"]]
@@ -52,6 +56,7 @@ class Job:
         (stop,) = [each["first"]["message"] for each in self.findings(rule) if each["action"] == "raise"]
         assert all(phrase in stop for phrase in (*phrases, "stopped the run")), stop
         assert self.done.returncode != 0 and f"rlguard[{rule}]" in self.done.stderr, self.output
+        assert (self.ending["kind"], self.ending["rule"]) == ("stopped", rule), self.ending
         proof.PROVED.add(rule)
 
     def assert_healthy(self, command, expected):
@@ -59,6 +64,7 @@ class Job:
         assert self.done.returncode == 0, self.output
         assert not re.search(r"rlguard[:\[]", self.output), self.output
         assert self.report["verdict"] == "clean"
+        assert self.ending["kind"] == "finished" and self.ending["step"] == self.ending["steps"] > 0, self.ending
         uncalled = set(expected) - {target.partition(":")[2] for target in self.called}
         assert not uncalled, uncalled
         proof.DEFAULT_PATHS[command] = sorted(self.called)

@@ -233,6 +233,7 @@ def _outcome(folder, error, output):
 def assert_untouched(bare, guarded, watched):
     assert not bare.error and not guarded.error, bare.error or guarded.error
     assert guarded.digest == bare.digest is not None
+    assert guarded.report["ending"]["kind"] == "finished" and guarded.report["ending"]["step"], guarded.report["ending"]
     assert not guarded.findings and not re.search(r"rlguard\[|is only partly guarded", guarded.output), guarded.output
     assert set(watched) <= set(guarded.report["watched"]) - set(guarded.unwatched), guarded.report
     assert any("weights moved" in line for line in guarded.report["verified"]), guarded.report["verified"]

@@ -58,7 +58,7 @@ def stop() -> None:
     if settings.active is not None and settings.active.log_dir:
         from rlguard.output import record
 
-        record.settle()
+        record.leave()
     settings.active = None
     if watch in sys.meta_path:
         sys.meta_path.remove(watch)

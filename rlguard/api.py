@@ -9,6 +9,7 @@ from rlguard.adapters.ray import workers
 from rlguard.core import children, own_rules, settings
 from rlguard.core import plugins as loader
 from rlguard.core.errors import GuardError
+from rlguard.core.lifecycle import following
 from rlguard.core.own_rules import OwnFault, rule
 from rlguard.events import Rollouts, Setup, Step, Tokens
 from rlguard.output import evidence as saved_rows
@@ -42,16 +43,24 @@ def install(
     max_loss: str | None = None,
     evidence: bool | None = None,
     plugins: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+    stall_after: str | float | None = None,
 ) -> None:
     """Guard this process, and those that it starts from now on.
 
     `mode` is "fix", "warn" or "strict". `rules` maps rule names to "off", "warn", "fix" or "raise".
     `log_dir` receives the run's record, and with `evidence` the rows behind each finding. `max_loss`, such as "5%", is
     the share of a training set that may be lost. `plugins` are modules or .py files that declare rules.
+    `stall_after`, such as "20m", replaces the time without progress that rlguard would take for a stall.
     Arguments beat the RLGUARD variables. A second call changes the settings that it names and keeps the others.
     """
     arguments = settings.parse_arguments(
-        mode=mode, rules=rules, log_dir=log_dir, max_loss=max_loss, evidence=evidence, plugins=plugins
+        mode=mode,
+        rules=rules,
+        log_dir=log_dir,
+        max_loss=max_loss,
+        evidence=evidence,
+        plugins=plugins,
+        stall_after=stall_after,
     )
     variables = children.users_variables()
     if settings.switched_off(variables):
@@ -61,6 +70,7 @@ def install(
     before = settings.active
     children.export(chosen)
     if chosen.mode == "off":
+        following.reset()
         agent.stop()
         return
     agent.start(chosen)
@@ -73,6 +83,7 @@ def install(
 
 def uninstall() -> None:
     """Stand every guard down, clear the findings, and restore the variables that install() exported."""
+    following.reset()
     agent.stop()
     agent.arguments.clear()
     registry.reset()

@@ -511,6 +511,66 @@ class Weights(Event):
     """The model learns from advantages, so that a gradient of 0 can be chance."""
 
 
+@dataclass(frozen=True)
+class Whereabouts:
+    """What one process says of itself when the job may have stalled."""
+
+    role: str
+    """Empty for a process that runs the training loop. Any other works for such a one."""
+    rank: int | None
+    step: int | None
+    steps: int | None
+    phase: str
+    silent: float
+    """The seconds since it last moved."""
+    limit: float
+    """Up to so many are normal."""
+    usual: float | None = None
+    """The seconds that this phase usually takes in a step."""
+    places: Sequence[str] = ()
+    """Where it waits. An idle worker has none."""
+    is_in_a_collective: bool = False
+    is_debugged: bool = False
+    holds_the_gil: bool = False
+    timeout: float | None = None
+    """The process group's, if it has stood at one line for most of that time."""
+    outstanding: int = 0
+    """How many rollouts it waits for."""
+    rows: Sequence[int] = ()
+    """Their rows in the dataset, as far as those are known."""
+
+
+class Stall(Event):
+    """Nothing has moved in any process of the job for too long."""
+
+    processes: Field[Sequence[Whereabouts]] = Field()
+    """The one that has noticed comes first."""
+    unheard: Field[Sequence[int]] = Field(())
+    """The ranks that have not answered."""
+
+
+class OutOfMemory(Event):
+    """An allocation has failed."""
+
+    device: Field[str] = Field()
+    """It is "GPU" or "host"."""
+    number: Field[int | None] = Field()
+    """That of the step under way."""
+    steps: Field[int | None] = Field()
+    phase: Field[str] = Field()
+    place: Field[str] = Field("")
+    process: Field[str] = Field("")
+    """The rank or the worker in which it has failed, where the job has several."""
+    tokens: Field[int | None] = Field()
+    """Those of the largest micro-batch that was under way, with its padding."""
+    fitted: Field[int | None] = Field()
+    """Those of the largest one that has come through this phase."""
+    in_use: Field[Sequence[Sequence[int]]] = Field(())
+    """After some numbers of steps, that number and the bytes that were in use on the device."""
+    is_retried: Field[bool] = Field(False)
+    """The framework catches the exception, and goes on with a smaller batch."""
+
+
 def _misspelt(kind: type[Event], name: str) -> str:
     import difflib
 

@@ -51,7 +51,7 @@ def test_run_guards_passes_on_the_exit_code_and_sums_up(packages, tmp_path):
         )
         assert (done.returncode, done.stdout) == (7, f"{error}\n")
         assert "): seen 1 time\n" in done.stderr
-    assert len(list((tmp_path / "l").iterdir())) == 2
+    assert len(list((tmp_path / "l").iterdir())) == 4  # each `rlguard run` has a file of its own
 
 
 def test_run_keeps_the_commands_own_arguments_and_says_when_nothing_was_guarded():
@@ -98,7 +98,7 @@ def test_doctor_exits_1_when_a_target_has_moved(packages, renamed, code):
     done = cli("doctor", PYTHONPATH=packages(modules | {"verl": "print('chatter')"}))
     assert done.returncode == code
     assert ("has no function collate_fn" in done.stdout) == bool(code)
-    assert "chatter" not in done.stdout and len(done.stdout.splitlines()) <= 12, done.stdout
+    assert "chatter" not in done.stdout and len(done.stdout.splitlines()) <= 14, done.stdout
 
 
 def test_doctor_exits_1_when_a_framework_does_not_import(packages):

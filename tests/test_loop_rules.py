@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlguard.adapters import _failures
 from rlguard.adapters.datasets import _long_rows
+from rlguard.core import failures
 from rlguard.events import Division, Setup, Tokens
 from rlguard.rules.data import batch_stride
 from rlguard.rules.lifecycle import zero_steps
@@ -109,7 +109,7 @@ def caught(action):
 
 def test_a_failure_is_placed_in_the_users_code_and_without_its_text():
 
-    described = _failures.describe(caught(lambda: json.loads("secret")))
+    described = failures.describe(caught(lambda: json.loads("secret")))
     assert described.startswith("JSONDecodeError at test_loop_rules.py:") and "secret" not in described
 
 
@@ -118,7 +118,7 @@ def test_a_traceback_inside_the_text_of_a_remote_error_is_no_place():
     text = f'ray::Worker\n  File "/jobs/reward.py", line 7, in score\n    run()\nRuntimeError: {cause}'
     remote = type("RayTaskError", (Exception,), {})(text)
     remote.cause = cause
-    assert _failures.describe(remote) == "RuntimeError at reward.py:7 in score"
+    assert failures.describe(remote) == "RuntimeError at reward.py:7 in score"
 
 
 def test_a_remote_timeout_has_lost_its_traceback_and_is_placed_by_what_waited_for_it():
@@ -127,4 +127,4 @@ def test_a_remote_timeout_has_lost_its_traceback_and_is_placed_by_what_waited_fo
         remote.cause = TimeoutError()
         raise remote
 
-    assert _failures.describe(caught(wait_for_reward), {"wait_for_reward": "score"}) == "TimeoutError in score"
+    assert failures.describe(caught(wait_for_reward), {"wait_for_reward": "score"}) == "TimeoutError in score"

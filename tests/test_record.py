@@ -166,7 +166,7 @@ def test_a_folder_that_is_gone_for_a_while_loses_nothing(toyrl, tmp_path, outage
 FILLS_THE_DISK = """
     import resource, glob
     pad(iter([1]))
-    size = os.path.getsize(*glob.glob(os.environ["RLGUARD_LOG_DIR"] + "/*"))
+    size = os.path.getsize(*glob.glob(os.environ["RLGUARD_LOG_DIR"] + f"/*-{os.getpid()}-*"))
     resource.setrlimit(resource.RLIMIT_FSIZE, (size + 20, -1))
     fault()
 """
@@ -208,6 +208,7 @@ def test_more_lines_than_can_wait_leave_a_gap(toyrl, tmp_path, monkeypatch):
 
     (tmp_path / "logs").unlink()
     total([1])
+    rlguard.uninstall()
     assert verdict_and_code(tmp_path / "logs") == ("partly-guarded", 2)
 
 
@@ -233,4 +234,4 @@ def test_the_workers_of_all_epochs_share_one_file(packages, tmp_path, method):
     (script := tmp_path / "train.py").write_text(textwrap.dedent(PAD_EMPTY + code))
     cli("run", "--log-dir", tmp_path / "logs", "--", sys.executable, script, PYTHONPATH=packages(toy.STUB_TRL))
     assert merged_count(tmp_path / "logs") == 6
-    assert len(list(tmp_path.glob("logs/*"))) <= 4  # multiprocessing has helpers of its own
+    assert len(list(tmp_path.glob("logs/*"))) <= 5  # `rlguard run` has one, and multiprocessing has helpers

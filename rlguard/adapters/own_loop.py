@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from rlguard.adapters import _own_events
+from rlguard.adapters._own_course import OwnCourse
 from rlguard.adapters.torch import _models
 from rlguard.adapters.torch._channel import CHANNEL
 from rlguard.adapters.torch._own_optimizer import OptimizerWatch
@@ -36,20 +37,34 @@ class OwnRun:
         self._run = Run(CHANNEL)
         self._watch: OptimizerWatch | None = None
         self._has_failed = False
+        self._course: OwnCourse | None = None
 
     def __enter__(self) -> "OwnRun":
         if self._is_on():
-            with self._contained():
-                self._begin()
+            try:
+                with self._contained():
+                    self._begin()
+            except BaseException as error:  # Python does not call __exit__ then
+                self.__exit__(type(error), error, None)
+                raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         watch, self._watch = self._watch, None
-        if watch is not None:
-            with self._contained():
-                watch.close()
-                if error is None and self._is_on():
-                    watch.progress.look("end")
+        course, self._course = self._course, None
+        try:
+            if watch is not None:
+                with self._contained():
+                    watch.close()
+                    if error is None and self._is_on():
+                        watch.progress.look("end")
+        except GuardError as stop:
+            error = stop
+            raise
+        finally:
+            if course is not None:
+                with self._contained():
+                    course.end(error)
 
     def emit(self, event: Rollouts | Tokens | Step | Setup) -> None:
         """Have the rules judge this event. A rule that lacks one of its fields stands aside."""
@@ -63,16 +78,28 @@ class OwnRun:
     def phase(self, name: str) -> Iterator[None]:
         """Name what the loop does in this block, such as "generation". A finding from there gives that name."""
         before, self._run.phase = self._run.phase, str(name)
+        course, failure = self._course if self._is_on() else None, None
+        if course:
+            with self._contained():
+                course.enter(self._run.phase)
         try:
             yield
+        except BaseException as error:
+            failure = error
+            raise
         finally:
             self._run.phase = before
+            if course:
+                with self._contained():
+                    course.go_back(before, failure)
+            del failure  # it leads back to this frame
 
     def _is_on(self) -> bool:
         return settings.active is not None and not self._has_failed
 
     def _begin(self) -> None:
         model, optimizer = self._model, self._optimizer
+        self._course = OwnCourse(self._run, self._place, self._is_on, counts_steps=optimizer is not None)
         unseen = "it was given no optimizer" if optimizer is None else "no rule has seen an optimizer step"
         self._expect(unseen, "steps")
         fields: dict[str, Any] = {"model": model, "tokenizer": self._tokenizer}
@@ -83,6 +110,7 @@ class OwnRun:
         self._run.emit(Setup(**fields, rows=RowCount(None, {}, 0, complete=True, counted=False)), self._place)
         if optimizer is not None:
             self._watch = OptimizerWatch(self._run, self._place, optimizer, model, self._is_on, self._contained)
+            self._watch.progress.on_step = self._course.optimizer_has_stepped
 
     def _judge(self, given: Event) -> None:
         try:
@@ -95,6 +123,8 @@ class OwnRun:
         self._run.step = events[-1].step if events[-1].step is not None else self._run.step
         if self._watch and isinstance(given, Rollouts):
             self._watch.progress.from_rewards = True
+        if self._course:
+            self._course.see(events[-1])
         for event in events:
             self._run.emit(event, self._place)
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from rlguard.cli._output import remark
 
@@ -25,11 +26,24 @@ for line in sys.stdin:
 """
 
 
-def run(command: Sequence[str], variables: Mapping[str, str]) -> int:
-    """Return the command's exit code, as a shell gives it."""
+class Exit(NamedTuple):
+    pid: int
+    returncode: int
+    """It is minus the signal's number if one has killed the command."""
+    received: list[int]
+    """The signals that were sent to the job from outside."""
+
+    @property
+    def code(self) -> int:
+        """The exit code as a shell gives it."""
+        return self.returncode if self.returncode >= 0 else 128 - self.returncode
+
+
+def run(command: Sequence[str], variables: Mapping[str, str]) -> Exit:
     numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
     numbers = [each for each in numbers if signal.getsignal(each) is not signal.SIG_IGN]  # nohup's choice stands
     received: set[int] = set()
+    earlier: dict[int, None] = {}
     with contextlib.ExitStack() as undo:
         for number in numbers:
             undo.callback(signal.signal, number, signal.signal(number, lambda got, _: received.add(got)))
@@ -46,9 +60,10 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> int:
             for number in list(received) if child.returncode is None else ():
                 time.sleep(_SENDERS_TIME)
                 received.discard(number)
+                earlier[number] = None
                 if not (was_sent_to_all(number) and _is_in_this_group(child)):
                     child.send_signal(number)
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+    return Exit(child.pid, child.returncode, [*earlier, *received])
 
 
 @contextlib.contextmanager

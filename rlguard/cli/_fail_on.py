@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="any|RULE,...",
-        help="exit with 1 for a finding of these rules; any: of any rule, unless it is routine",
+        help="exit with 1 for a finding of these rules; any: for any that is not routine, or an unfinished job",
     )
 
 
@@ -24,7 +24,10 @@ def exit_code(job: Job, names: list[str]) -> int:
     """Say why the job fails, and also which of the rules had no chance to find anything."""
     findings = job.findings.values()
     found = {each.rule for each in findings if each.rule in names or (_ANY in names and not each.routine)}
-    if names and not found and (job.gaps or job.verdict == "no-guard-ran"):
+    if _ANY in names and not found and job.is_unfinished:
+        remark("rlguard: failing because the job has not finished, as --fail-on any asks")
+        return 1
+    if names and not found and (job.gaps or job.verdict_on_coverage == "no-guard-ran"):
         remark(f"rlguard: {'the record has a gap' if job.gaps else 'no guard ran'}, so --fail-on cannot be decided")
         return 2
     known = {_ANY, *found, *job.coverage.rules_checked}

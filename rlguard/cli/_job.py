@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlguard.cli._coverage import Coverage
+from rlguard.cli._ending import Ending
+from rlguard.cli._lives import Lives
 
 MOST = 1000
 """Different findings, and likewise lines of any other kind. A process writes a little over 200 at most."""
@@ -51,11 +53,26 @@ class Job:
     """The names of the record files that lack some of their lines."""
     skipped: list[str] = field(default_factory=list)
     more_skipped: int = 0
+    lives: Lives = field(default_factory=Lives)
+    ending: Ending | None = None
+    """None where the record does not tell, as those of 0.1 and 0.2 never do."""
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.ending is not None and self.ending.kind != "finished"
+
+    @property
+    def stopping_rule(self) -> str:
+        return next((each.rule for each in self.findings.values() if each.action == "raise"), "")
 
     @property
     def verdict(self) -> str:
         if any(not finding.routine for finding in self.findings.values()):
             return "findings"
+        return "unfinished" if self.is_unfinished else self.verdict_on_coverage
+
+    @property
+    def verdict_on_coverage(self) -> str:
         if self.gaps or self.coverage.unwatched() or (self.failures and self.guarded_processes):
             return "partly-guarded"
         return "clean" if self.guarded_processes else "no-guard-ran"

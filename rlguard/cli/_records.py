@@ -7,15 +7,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from rlguard.cli import _ending
 from rlguard.cli._coverage import ProcessCoverage
 from rlguard.cli._job import MOST, Evidence, Job, MergedFinding
+from rlguard.cli._lives import ProcessLife
 from rlguard.core.errors import InputError
-from rlguard.output import evidence
+from rlguard.output import evidence, snapshot
 from rlguard.output.record import FORMAT
 from rlguard.output.record_file import GAP_SUFFIX
 
 LONGEST_LINE = 4_000_000
 """Characters. A log folder may also hold somebody's dataset."""
+_SUFFIXES = (".jsonl", GAP_SUFFIX, snapshot.SUFFIX)
 
 
 def files_in(folder: str | os.PathLike[str]) -> Iterator[str]:
@@ -29,7 +32,7 @@ def files_in(folder: str | os.PathLike[str]) -> Iterator[str]:
                 is_evidence = os.path.basename(folder) == evidence.FOLDER and not entry.name.startswith("rlguard-")
                 if entry.is_dir(follow_symlinks=False):
                     yield from files_in(entry.path)
-                elif entry.name.lower().endswith((".jsonl", GAP_SUFFIX)) and entry.is_file() and not is_evidence:
+                elif entry.name.lower().endswith(_SUFFIXES) and entry.is_file() and not is_evidence:
                     yield entry.path
     except OSError:
         yield os.fspath(folder)
@@ -41,7 +44,10 @@ def merge(paths: Iterable[str]) -> Job:
         name = os.path.basename(path)
         is_ours = name.startswith("rlguard-")
         try:
-            if not name.endswith(GAP_SUFFIX):
+            if name.endswith(snapshot.SUFFIX):
+                if is_ours:
+                    _read_position(path, job)
+            elif not name.endswith(GAP_SUFFIX):
                 _read(path, job)
             elif is_ours:
                 job.note_gap(name.rsplit(".", 2)[0])
@@ -50,7 +56,20 @@ def merge(paths: Iterable[str]) -> Job:
             if is_ours:
                 job.note_gap(name)
     job.skipped.sort()
+    job.ending = _ending.of(job.lives, job.stopping_rule, has_gaps=bool(job.gaps))
     return job
+
+
+def _read_position(path: str, job: Job) -> None:
+    """Its run may be writing it, or may have just ended and removed it."""
+    for _ in range(3):
+        try:
+            return job.lives.add(snapshot.read(path), is_from_the_record=False)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue
+    return job.skip(f"{os.path.basename(path)}: torn")
 
 
 def _read(path: str, job: Job) -> None:
@@ -110,9 +129,11 @@ class _Process:
         self._verified: dict[int, dict[str, tuple[str, str]]] = {}
         self._rules_off: set[str] = set()
         self._has_checked = False
+        self._life = ProcessLife(job.lives)
 
     def take(self, event: dict[str, Any]) -> None:
         kind = event["event"]
+        self._life.take(event)
         if kind == "finding":
             details = event["details"]
             rows = int(details.get("affected", 0)) if "dataset_size" in details else 0
@@ -158,8 +179,10 @@ class _Process:
 
     def finish(self) -> None:
         job = self._job
-        job.processes += 1
-        job.guarded_processes += self._has_checked or any(calls for _, calls in self._calls.values())
+        is_guarded = self._has_checked or any(calls for _, calls in self._calls.values())
+        job.processes += not self._life.is_the_launcher
+        job.guarded_processes += is_guarded
+        self._life.finish(is_guarded)
         job.failures.update(self._failures)
         self._coverage.finish()
         self._add_verified(self._verified.values())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rlguard.cli import _fail_on, _output, _records
+from rlguard.cli import _ending_text, _fail_on, _output, _records
 from rlguard.cli._job import MOST, Job, MergedFinding
 from rlguard.core.errors import InputError
 from rlguard.output.log import printable
@@ -26,7 +26,7 @@ def execute(options: argparse.Namespace) -> int:
     if not folder.is_dir():
         raise InputError(f"{folder} " + ("is a file; give its folder" if folder.exists() else "does not exist"))
     job = _records.merge(_records.files_in(folder))
-    if not job.processes:
+    if not job.processes and not job.ending:
         raise InputError(
             f"{folder} holds no records"
             + (f" that can be read ({job.skipped[0]})" if job.skipped else "")
@@ -44,6 +44,7 @@ def execute(options: argparse.Namespace) -> int:
 def as_json(job: Job) -> dict[str, Any]:
     return {
         "verdict": job.verdict,
+        "ending": _ending_text.as_json(job.ending) if job.ending else None,
         "processes": job.processes,
         "guarded_processes": job.guarded_processes,
         "rules": [
@@ -78,7 +79,10 @@ def lines(job: Job, messages: bool) -> Iterator[str]:
         ran += f", on {counted(job.calls.total(), 'call')}"
     lack = "some guards failed or could not attach" if job.failures else "not all of the run was watched"
     lack = "the record has a gap" if job.gaps else lack
+    if job.ending:
+        yield from _ending_text.lines(job.ending)
     yield {
+        "unfinished": f"rlguard: no findings, but the job has not finished; {ran}",
         "findings": f"rlguard: found faults; {ran}",
         "clean": f"rlguard: guarded and clean; {ran}",
         "partly-guarded": f"rlguard: no findings, but {lack}; {ran}",

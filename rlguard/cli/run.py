@@ -10,9 +10,10 @@ import tempfile
 
 from rlguard.cli import _child, _fail_on, _records, report
 from rlguard.cli._output import remark
+from rlguard.cli._supervisor import Supervisor
 from rlguard.core import children, settings
 from rlguard.core.errors import InputError
-from rlguard.output.record_file import GAP_FOLDER
+from rlguard.output.record_file import LAUNCHERS_FOLDER
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def execute(options: argparse.Namespace) -> int:
         raise InputError("no command; try `rlguard run -- python train.py`")
     if settings.switched_off(os.environ):
         remark("rlguard: RLGUARD is set to off, so this command runs unguarded")
-        return _child.run(command, dict(os.environ))
+        return _child.run(command, dict(os.environ)).code
     chosen = settings.resolve(os.environ, mode=options.mode, log_dir=options.log_dir)
     kept = bool(chosen.log_dir and _is_writable(chosen.log_dir))
     if chosen.evidence and not kept:
@@ -38,12 +39,15 @@ def execute(options: argparse.Namespace) -> int:
     with contextlib.ExitStack() as scratch:
         folder = chosen.log_dir = chosen.log_dir if kept else _temporary_folder(scratch)
         earlier = set(_records.files_in(folder)) if folder else set()
-        gaps = _temporary_folder(scratch)
-        code = _child.run(command, children.variables_for(chosen) | ({GAP_FOLDER: gaps} if gaps else {}))
+        own_folder = _temporary_folder(scratch)
+        variables = children.variables_for(chosen) | ({LAUNCHERS_FOLDER: own_folder} if own_folder else {})
+        with Supervisor(chosen, own_folder) as supervisor:
+            code = supervisor.note_exit(_child.run(command, variables))
+        earlier.discard(supervisor.record_file)
         try:
             if folder is None:
                 raise InputError("there is no folder in which a record can be written")
-            markers = list(_records.files_in(gaps)) if gaps else []
+            markers = list(_records.files_in(own_folder)) if own_folder else []
             _keep_gaps(markers, folder)
             own = (path for path in _records.files_in(folder) if path not in earlier)
             job = _records.merge(itertools.chain(own, markers))

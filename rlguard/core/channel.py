@@ -25,6 +25,21 @@ class Channel:
         """Return the number of ranks."""
         return 1
 
+    def reaches_workers(self) -> bool:
+        """Return whether processes in other roles hear this one now."""
+        return False
+
+    def has_company(self) -> bool:
+        return self.size() > 1 or self.reaches_workers()
+
+    def job(self) -> str:
+        """Return a name that this job's processes share, and other jobs on the machine lack."""
+        return ""
+
+    def timeout(self) -> float | None:
+        """Return the seconds after which a rank that waits for the others ends the job."""
+        return None
+
     def join(self) -> None:
         """Let the other ranks know that this one is guarded."""
 
@@ -58,9 +73,9 @@ class Channel:
         """Return True on just one of the ranks that ask about the same thing. They may wait a little for rank 0."""
         return True
 
-    def is_first_in_the_job(self, about: str) -> bool:
+    def is_first_in_the_job(self, about: str, rank_0_first: bool = True) -> bool:
         """Return True in just one process, whatever its role."""
-        return self.is_first(about)
+        return self.is_first(about, rank_0_first)
 
     def add_up(self, about: str, numbers: Sequence[int], patience: float) -> tuple[list[int], bool]:
         """Return the sums over the ranks, and whether all gave theirs in time. All that ask get one answer."""

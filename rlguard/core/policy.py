@@ -153,6 +153,10 @@ def _would_end_a_search(fault: Fault) -> bool:
     """A search expects some of its trials to fail, and goes on. A user's rule stops as it was declared."""
     if (fault.default or fault.rule.default) != "raise" or fault.rule.is_the_users:
         return False
+    return is_in_a_search()
+
+
+def is_in_a_search() -> bool:
     homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(home.startswith(supported.SEARCHES) for home in homes)
 

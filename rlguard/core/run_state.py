@@ -8,6 +8,7 @@ from typing import Any
 from rlguard.core.census import Census
 from rlguard.core.channel import Channel
 from rlguard.core.coverage import Coverage
+from rlguard.core.lifecycle.position import Position
 from rlguard.core.once import Once
 from rlguard.events import Source
 from rlguard.rules.base import Check
@@ -35,6 +36,8 @@ class RunState:
         self.step: int | None = None
         """The number under which the trainer logs the step that is under way, if that is known."""
         self.phase = ""
+        """The name that the user's own loop has given to what it does."""
+        self.position = Position()
         self.once = Once()
         self.coverage = Coverage(self.number, channel)
         self.census = Census()

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 MODE, RULES, LOG_DIR = "RLGUARD", "RLGUARD_RULES", "RLGUARD_LOG_DIR"
 MAX_LOSS, EVIDENCE, PLUGINS = "RLGUARD_MAX_LOSS", "RLGUARD_EVIDENCE", "RLGUARD_PLUGINS"
-VARIABLES = (MODE, RULES, LOG_DIR, MAX_LOSS, EVIDENCE, PLUGINS)
+STALL_AFTER = "RLGUARD_STALL_AFTER"
+VARIABLES = (MODE, RULES, LOG_DIR, MAX_LOSS, EVIDENCE, PLUGINS, STALL_AFTER)
 REHEARSAL = "_RLGUARD_REHEARSAL"
 """Private. `rlguard check -- COMMAND` sets it to the folder from which it reads what the command's processes saw."""
 REHEARSAL_FOLDER = os.environ.get(REHEARSAL)
@@ -29,7 +30,7 @@ _COMMA = "%2C"
 
 
 class Settings:
-    __slots__ = ("evidence", "log_dir", "max_loss", "mode", "plugins", "rules")
+    __slots__ = ("evidence", "log_dir", "max_loss", "mode", "plugins", "rules", "stall_seconds")
 
     def __init__(
         self,
@@ -39,6 +40,7 @@ class Settings:
         max_loss: str | None = None,
         evidence: bool = False,
         plugins: tuple[str, ...] = (),
+        stall_after: float | None = None,
     ) -> None:
         self.mode = mode
         self.rules = rules
@@ -46,6 +48,7 @@ class Settings:
         self.max_loss = max_loss
         self.evidence = evidence
         self.plugins = plugins
+        self.stall_seconds = stall_after
 
     def is_on(self, rule: str) -> bool:
         return self.rules.get(rule) != "off"
@@ -59,6 +62,7 @@ class Settings:
             MAX_LOSS: self.max_loss,
             EVIDENCE: "1" if self.evidence else "",
             PLUGINS: ",".join(each.replace(",", _COMMA) for each in self.plugins),
+            STALL_AFTER: f"{self.stall_seconds}s" if self.stall_seconds else "",
             REHEARSAL: REHEARSAL_FOLDER,
         }
         return {name: value for name, value in values.items() if value}
@@ -162,6 +166,19 @@ def _parse_evidence(given: object) -> bool:
     return _SWITCH[choose("value for evidence", given, _SWITCH)]
 
 
+def _parse_stall_after(given: object) -> float:
+    """Return seconds. A bare 20 could mean seconds or minutes, so a text needs its unit."""
+    import re
+
+    part = r"\s*(\d+\.?\d*|\.\d+)\s*(h|hr|hours?|m|min|minutes?|s|sec|seconds?)(?![a-z])\s*"
+    text = f"{given:f}s" if type(given) in (int, float) else str(given).lower()
+    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
+    seconds: float = sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit[0]] for number, unit in parts)
+    if not 0.001 <= seconds < 1e9:
+        raise ValueError(f"{given!r} is not a time such as 90s, 20m or 2h.")
+    return seconds
+
+
 def _parse_plugins(given: "Any") -> tuple[str, ...]:
     """Paths become absolute, as Hydra and Ray change the working directory."""
     if isinstance(given, str):
@@ -182,6 +199,7 @@ _PARSERS: "dict[str, Callable[[Any], object]]" = {
     "max_loss": _parse_max_loss,
     "evidence": _parse_evidence,
     "plugins": _parse_plugins,
+    "stall_after": _parse_stall_after,
 }
 """In the order of VARIABLES."""
 

@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 
 from rlguard._version import __version__
 from rlguard.core import settings, signals
+from rlguard.core.lifecycle import ending, processes
 from rlguard.output import log
 from rlguard.output.record_file import RecordFile
 
@@ -76,13 +77,27 @@ def failure(what: str, reason: str, rules: Sequence[str] = ()) -> None:
     write("guard", id=what, target=what, rules=rules, state="failed", reason=reason, calls=0)
 
 
-@atexit.register
+def is_complete() -> bool:
+    """Return whether all that this process has had to say is in its file."""
+    return (file := _current()) is not None and not file.is_behind
+
+
+def leave() -> None:
+    """Write the last lines, as the process ends or rlguard is switched off."""
+    settle()
+    if _current() is not None:
+        write("exit", **ending.of_this_process())
+
+
 def settle() -> None:
     for tally in list(_behind):
         tally.settle()
     for (pid, _), file in list(_files.items()):
         if pid == os.getpid() and file.is_behind:
             _append(file)
+
+
+atexit.register(leave)
 
 
 def _folder() -> str | None:
@@ -115,7 +130,8 @@ def _writer() -> str:
 
 def _write_start() -> None:
     if active := settings.active:
-        write("start", rlguard=__version__, python=sys.version.split()[0], mode=active.mode, rules=active.rules)
+        versions = {"rlguard": __version__, "python": sys.version.split()[0]}
+        write("start", **versions, mode=active.mode, rules=active.rules, process=processes.identity(os.getpid()))
 
 
 def _line(event: str, fields: dict[str, object]) -> bytes:

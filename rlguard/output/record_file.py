@@ -8,8 +8,9 @@ from rlguard.core import signals
 
 GAP_SUFFIX = ".gap"
 """An empty file with this ending says that a process has lines which its record lacks. A full disk still takes one."""
-GAP_FOLDER = "_RLGUARD_GAPS"
-"""Private. `rlguard run` sets it to a second place for those files, in case the log folder itself is away."""
+LAUNCHERS_FOLDER = "_RLGUARD_LAUNCHER"
+"""Private. `rlguard run` sets it to a folder on its machine. That is a second place for those files, in case the log
+folder itself is away. Each run also leaves a link to its position there."""
 KEPT_LINES = 20_000
 """So many can wait for the disk, and so many can be written again if the file is lost."""
 
@@ -62,7 +63,7 @@ class RecordFile:
     def _mark(self, has_gap: bool) -> None:
         self._is_marked = has_gap
         name = f"{os.path.basename(self.path)}.{os.getpid()}{GAP_SUFFIX}"
-        for folder in filter(None, (os.path.dirname(self.path), os.environ.get(GAP_FOLDER))):
+        for folder in filter(None, (os.path.dirname(self.path), os.environ.get(LAUNCHERS_FOLDER))):
             with signals.suppress(OSError, ValueError):
                 if has_gap:
                     open(os.path.join(folder, name), "ab").close()

@@ -43,6 +43,7 @@ class Unit:
         declared = (rule.part for hook in guard.hooks for rule in hook.rules)
         self.parts = sorted({*declared, *(part for event in self.emits for part in event().parts)})
         """The parts of a run that it helps to watch."""
+        self._is_needed = not self.rules or any(hook.is_needed for hook in guard.hooks)
         self.failure = ""
         self.on_under: settings.Settings | None = None
         """The settings under which it was last found to be on, which spares a healthy call the question."""
@@ -53,7 +54,7 @@ class Unit:
         active = settings.active
         if active is None or self.failure:
             return False
-        needed = not self.rules or any(map(active.is_on, self.rules)) or settings.REHEARSAL_FOLDER
+        needed = self._is_needed or any(map(active.is_on, self.rules)) or settings.REHEARSAL_FOLDER
         if not needed and not (self.emits and checks.has_other_readers(self.emits, active, self.host.channel)):
             return False
         self.on_under = active

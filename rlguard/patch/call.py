@@ -57,6 +57,7 @@ class Call(abc.ABC):
     _settled = False
     _outer: "Call | None" = None
     _follow_ups: "tuple[Callable[[Call], Edits], ...]" = ()
+    _afterwards: Callable[[BaseException | None], object] | None = None
 
     def __getitem__(self, name: str) -> Any:
         position, default = self._site.parameters[name]
@@ -136,6 +137,15 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def has_seen_enough(self) -> None:
         """Let none of the guard's inner hooks run for the rest of the outer call. They then cost next to nothing."""
+
+    @property
+    @abc.abstractmethod
+    def is_guarding(self) -> Callable[[], bool]:
+        """It tells, from any thread and at any later time, whether this guard is still at work."""
+
+    def afterwards(self, action: Callable[[BaseException | None], object]) -> None:
+        """Have this done when the original has ended, in whatever way. It gets the exception, and cannot change it."""
+        self._afterwards = action
 
     @abc.abstractmethod
     def emit_later(self, **fields: Any) -> Callable[[], object]:

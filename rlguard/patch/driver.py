@@ -8,7 +8,7 @@ from contextvars import Token
 from types import TracebackType
 from typing import Any
 
-from rlguard.core import coverage, policy, repairing, run, signals
+from rlguard.core import coverage, policy, repairing, run, settings, signals
 from rlguard.core.errors import GuardError
 from rlguard.core.owned import can_own
 from rlguard.core.run import NO_REMEDIES, Remedies, Run
@@ -67,6 +67,11 @@ class Driver(Call):
     def has_seen_enough(self) -> None:
         self._binding.unit.under_way.set(None)
 
+    @property
+    def is_guarding(self) -> Callable[[], bool]:
+        unit = self._binding.unit
+        return lambda: settings.active is not None and not unit.failure
+
     def emit_later(self, **fields: Any) -> Callable[[], object]:
         return _LateEvent(self._binding, fields, self.run)
 
@@ -108,6 +113,11 @@ class Driver(Call):
             self._binding.overridden.discard(id(self._args[0]))
         if self._token is not None:
             self._token.var.set(self._outer)  # reset() fails if a coroutine is closed from another context
+        if self._afterwards is not None:
+            try:
+                self._afterwards(error)
+            except Exception as bug:
+                self._binding.stand_down(bug)
         if error is None:
             if self._proceed is not _DONE or self._follow_ups:
                 self._resume(None)

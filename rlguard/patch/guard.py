@@ -53,6 +53,8 @@ class Hook:
     """Run around a subclass's override of the method instead, where there is one."""
     inner: bool = False
     """Run only within a call at another of the guard's hooks."""
+    is_needed: bool = False
+    """Its guard also runs while all its rules are off."""
     sees_stops: bool = False
     """After ATTEMPT, go on also if the exception is a GuardError."""
     fast_path: Callable[[tuple[Any, ...], Any], object] | None = None

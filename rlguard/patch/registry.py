@@ -15,6 +15,7 @@ from rlguard.patch import copies, patching, releases
 from rlguard.patch.binding import Binding, Unit
 from rlguard.patch.guard import Guard
 from rlguard.patch.host import Host
+from rlguard.patch.targets import Target
 from rlguard.patch.watch import ImportWatch
 
 _LATE = "installed late: a reference that an object stored before install() is not guarded"
@@ -55,6 +56,13 @@ def loaded(module: ModuleType, name: str) -> None:
         _attach(package, module, name, late=False)
     if name in _armed:
         _note_missing_modules(name, module)
+
+
+def attach_to(cls: type, package: str, target: Target) -> None:
+    """Guard a class that stands for the target's, as when its module is the script that is run."""
+    for binding in bindings_of(package):
+        if binding.target == target and patching.patch(cls, binding):
+            binding.become("active", "")
 
 
 def reset() -> None:

@@ -19,7 +19,7 @@ def _adapt(_):
     import ray
     import torch
 
-    from integrations import unstable  # noqa: F401
+    from integrations import mishaps, unstable  # noqa: F401
     from integrations.openrlhf import no_cuda
 
     _for_good.enter_context(no_cuda.replaced())

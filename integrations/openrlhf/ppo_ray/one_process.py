@@ -55,19 +55,20 @@ def _put(value):
     return _Outcome(lambda kept: kept, [value])
 
 
+def _wait(outcomes, num_returns, timeout):
+    return outcomes[:num_returns], outcomes[num_returns:]
+
+
 @contextlib.contextmanager
 def instead_of_ray():
     from openrlhf.trainer.ray import vllm_engine
-
-    def wait(outcomes, num_returns, timeout):
-        return outcomes[:num_returns], outcomes[num_returns:]
 
     def run_task(task, args, kwargs, **_):
         return _Outcome(task._function, args, kwargs)
 
     with (
         mock.patch.dict(os.environ, RAY_ADDRESS="none"),
-        mock.patch.multiple(ray, init=None, is_initialized=lambda: True, get=_get, put=_put, wait=wait, cancel=id),
+        mock.patch.multiple(ray, init=None, is_initialized=lambda: True, get=_get, put=_put, wait=_wait, cancel=id),
         mock.patch.object(ray.actor.ActorClass, "_remote", lambda cls, args, kwargs, **_: _Actor(cls, args, kwargs)),
         mock.patch.object(ray.remote_function.RemoteFunction, "_remote", run_task),
         # The real one finds the address by opening a socket towards the internet.

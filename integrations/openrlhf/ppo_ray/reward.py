@@ -1,6 +1,7 @@
 """The job's reward function. A row's label makes it go wrong: for one answer of a group, unless it ends in 'all'."""
 
 import math
+import time
 import zlib
 
 import torch
@@ -29,6 +30,8 @@ def score(query, prompt, label):
         return result
     if fault == "raise":
         raise KeyError(query)
+    if fault == "hang":
+        time.sleep(3600)
     if fault == "timeout":
         raise TimeoutError(query)
     if fault in ("bare", "wrong key"):

@@ -39,8 +39,8 @@ _JOB = {
     "trainer.total_epochs": 1,
     "trainer.logger": "[file]",
 }
-_IN_THE_PROMPT = {"one empty": "!", "empty everywhere": "#", "long": " over the time" * 30}
-"""The engine reads the first two. The other words are reward.py's."""
+_IN_THE_PROMPT = {"one empty": "!", "empty everywhere": "#", "one lost": "%", "long": " over the time" * 30}
+"""The engine reads the first three. The other words are reward.py's."""
 _VARIABLES = {
     "PYTHONPATH": proof.ROOT,
     "VERL_PLATFORM": "cpu",
@@ -86,7 +86,7 @@ def _words(folder, sandbox, faults, validation, settings):
 def environment(folder, modules=()):
     return _VARIABLES | {
         "VERL_USE_EXTERNAL_MODULES": ",".join(
-            [f"{_HERE}.registries", f"{_HERE}.quick_polls", "integrations.unstable", *modules]
+            [f"{_HERE}.registries", f"{_HERE}.quick_polls", "integrations.unstable", "integrations.mishaps", *modules]
         ),
         "VERL_FILE_LOGGER_PATH": folder / "metrics.jsonl",
     }

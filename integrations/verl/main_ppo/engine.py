@@ -1,5 +1,6 @@
 """In vLLM's place: a Ray actor that samples from the model, with the weights that the trainer last sent."""
 
+import asyncio
 import os
 import zlib
 from collections import Counter
@@ -29,10 +30,12 @@ class Sampler:
             self._model.model.norm.weight.data *= -100
         self._version, self._asked = version, Counter()
 
-    def generate(self, prompt_ids, sampling_params, **_):
+    async def generate(self, prompt_ids, sampling_params, **_):
         """A prompt gets the same answers in every run, in whichever order the requests come."""
         self._asked[tuple(prompt_ids)] += 1
         text = self._tokenizer.decode(prompt_ids)
+        if "?%" in text and self._asked[tuple(prompt_ids)] == 1:
+            await asyncio.Event().wait()
         if "?#" in text or ("?!" in text and self._asked[tuple(prompt_ids)] == 1):
             return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": self._version})
         seed = zlib.crc32(f"{prompt_ids} {self._version} {self._asked[tuple(prompt_ids)]}".encode())

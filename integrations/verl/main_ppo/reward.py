@@ -1,6 +1,7 @@
 """The job's custom reward function. A row's `fault` makes it go wrong."""
 
 import math
+import time
 import zlib
 
 _answered = {}
@@ -17,6 +18,8 @@ def compute_score(solution_str, extra_info, **_):
         raise KeyError(solution_str)
     if fault == "one timeout" and first_of_its_group:
         raise TimeoutError(solution_str)
+    if fault == "one hang" and first_of_its_group:
+        time.sleep(3600)
     if fault == "0 everywhere":
         return 0.0
     if fault == "no format everywhere":

@@ -58,8 +58,11 @@ def prompt_set(call: Call) -> Any:
 
 
 def source_rows(call: Call, prompts: Sequence[str]) -> list[int | None] | None:
-    """Known where no other row has the same prompt."""
-    dataset = prompt_set(call)
+    return rows_in(prompt_set(call), prompts)
+
+
+def rows_in(dataset: Any, prompts: Sequence[str]) -> list[int | None] | None:
+    """A prompt's row is known where no other row has the same prompt."""
     if dataset is None or not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         return None
     wanted, rows = set(prompts), defaultdict(list)

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from rlguard.adapters import _failures
 from rlguard.adapters.openrlhf import _loop
+from rlguard.core import failures
 from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.base import Fault
 from rlguard.rules.rewards import failed_rollout, malformed_reward
@@ -46,7 +46,7 @@ def fetch(call: Call) -> HookBody:
     if call.outer and call.error is not None:
         script = os.path.basename(call.instance.reward_endpoints[0])
         threads = {"_fetch_rewards_via_func": f"reward_func of {script}"}
-        call.outer.notes["failures"].append(_failures.describe(call.error, threads))
+        call.outer.notes["failures"].append(failures.describe(call.error, threads))
         if call.wants_evidence:
             pairs = zip(call["prompts_list"], call["queries_list"], strict=True)
             call.outer.notes["failed"] += [{"prompt": each, "text": query.removeprefix(each)} for each, query in pairs]

@@ -14,6 +14,12 @@ class RayChannel(TorchChannel):
 
     spans_roles = True
 
+    def reaches_workers(self) -> bool:
+        return _store() is not None
+
+    def job(self) -> str:
+        return _key("") if _store() else super().job()
+
     def post(self, topic: str, note: object) -> None:
         if store := _store():
             store._internal_kv_put(_key(topic), json.dumps(note), overwrite=True, namespace=_NAMESPACE)
@@ -37,9 +43,9 @@ class RayChannel(TorchChannel):
         else:
             super().remove(topic)
 
-    def is_first_in_the_job(self, about: str) -> bool:
+    def is_first_in_the_job(self, about: str, rank_0_first: bool = True) -> bool:
         if (store := _store()) is None:
-            return super().is_first_in_the_job(about)
+            return super().is_first_in_the_job(about, rank_0_first)
         was_there = store._internal_kv_put(_key(f"said {about}"), "", overwrite=False, namespace=_NAMESPACE)
         return not was_there
 

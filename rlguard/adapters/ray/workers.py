@@ -6,8 +6,13 @@ import sys
 
 from rlguard.adapters.ray._channel import CHANNEL
 from rlguard.core import children, plugins, settings
+from rlguard.core.lifecycle import following
+from rlguard.core.lifecycle.memory import GpuGauge
+from rlguard.core.lifecycle.watch import LAUNCHER
+from rlguard.core.run import of as run_of
 from rlguard.output import dashboard, log
 from rlguard.patch.guard import RUN, Call, HookBody, guard
+from rlguard.rules.lifecycle import stalled
 from rlguard.rules.repairs import Repair
 
 
@@ -41,6 +46,16 @@ def join_the_job(call: Call) -> HookBody:
             f"no plug-in declares {', '.join(stranded)}, so Ray's workers check that only if they import its module. "
             "Put it in a file of its own, and name that in RLGUARD_PLUGINS or install(plugins=...)."
         )
+
+
+@guard("ray:init")
+def listen_for_a_stop(call: Call) -> HookBody:
+    """Ray would run a training task again if only its own process ended, so the driver must end the job."""
+    yield RUN
+    if settings.active and settings.active.rules.get(stalled.RULE.name) == "raise":
+        run = run_of(None, CHANNEL)
+        if not following.watch_of(run):
+            following.begin(run, call.place, call.is_guarding, GpuGauge(), role=LAUNCHER)
 
 
 def warn_if_out_of_reach() -> None:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import sys
+import threading
 import time
 import weakref
 from collections import Counter
@@ -16,6 +17,7 @@ from typing import Any, ClassVar
 
 from rlguard.core import once, signals
 from rlguard.core.channel import Channel
+from rlguard.core.lifecycle import watchdog
 from rlguard.output import log, record
 from rlguard.rules.base import numbered
 
@@ -33,7 +35,8 @@ class _Attempt:
     """
 
     def __init__(self, job: Any) -> None:
-        self.store = job.distributed_c10d._get_default_store()
+        self._store = job.distributed_c10d._get_default_store()
+        self._of_thread = threading.local()
         self.group = weakref.ref(job.group.WORLD)
         self.rank, self.size = job.get_rank(), job.get_world_size()
         self._counter = f"rlguard/{self.size}"
@@ -44,6 +47,15 @@ class _Attempt:
         if self.store.add(f"{self._counter}/{last}/roll/{self.rank}", 0):
             self.store.compare_set(self._counter, last, str(int(last) + 1))
         self._catch_up()
+
+    @property
+    def store(self) -> Any:
+        """A connection serves one thread at a time, and a stalled rank may be waiting on its own."""
+        if threading.current_thread().name != watchdog.THREAD or not hasattr(self._store, "clone"):
+            return self._store
+        if not hasattr(self._of_thread, "store"):
+            self._of_thread.store = self._store.clone()
+        return self._of_thread.store
 
     def key(self, name: str) -> str:
         self._catch_up()
@@ -87,6 +99,18 @@ class TorchChannel(Channel):
     def size(self) -> int:
         job = _job()
         return int(job.get_world_size()) if job else 1
+
+    def job(self) -> str:
+        return os.environ.get("MASTER_PORT", "")
+
+    def timeout(self) -> float | None:
+        if (job := _job()) is None:
+            return None
+        seconds = []
+        for group in list(job.distributed_c10d._world.pg_map):
+            with signals.suppress(Exception):  # not every backend tells
+                seconds += [group._get_backend(each).options._timeout.total_seconds() for each in group._device_types]
+        return min(filter(None, seconds), default=None)
 
     def join(self) -> None:
         with signals.suppress(Exception):  # the guard that next needs the other ranks will report it
@@ -146,6 +170,8 @@ class TorchChannel(Channel):
         if (job := _job()) is None:
             return None
         if self._attempt is None or self._attempt.group() is not job.group.WORLD:
+            if threading.current_thread().name == watchdog.THREAD:  # or the rank might join twice
+                return None
             TorchChannel._attempt = _Attempt(job)
         return self._attempt
 

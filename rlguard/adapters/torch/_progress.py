@@ -54,6 +54,7 @@ class Progress:
         self.optimizer = weakref.ref(optimizer)
         self.losses: deque[Any] = deque(maxlen=4096)
         """Those of this step's micro-batches, as the parts of a sum."""
+        self.on_step: Callable[[], None] | None = None
         self._pieces = [
             weakref.ref(each) for each in (model if isinstance(model, list) else [model]) if each is not None
         ]
@@ -118,6 +119,8 @@ class Progress:
         """Call this just after the update, or in its place."""
         sample, self._sample = self._sample, None
         self._steps += 1
+        if self.on_step:
+            self.on_step()
         self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
         if skipped:
             self._skipped += 1

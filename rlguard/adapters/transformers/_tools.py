@@ -89,6 +89,7 @@ TOOLS = (
         "sequence_len",
         {
             "batch_size": "micro_batch_size",
+            "eval_batch_size": "eval_batch_size",
             "mask_maker": "Axolotl",
             "find_answer": "check the dataset's roles_to_train",
             "keep_stop": "set the dataset's train_on_eos to turn",

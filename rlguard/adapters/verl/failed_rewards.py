@@ -1,8 +1,8 @@
 """Reports the errors of a reward function that a reward manager catches and scores as 0."""
 
-from rlguard.adapters import _failures
 from rlguard.adapters.verl import _rollouts, _trainer
 from rlguard.adapters.verl._names import REWARD_FUNCTION
+from rlguard.core import failures
 from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.rewards import failed_rollout
 
@@ -40,7 +40,7 @@ def attempt(call: Call) -> HookBody:
     notes["cause"] = f"{REWARD_FUNCTION} gave no answer within reward.timeout={call.instance.timeout:g} s"
     yield ATTEMPT
     if call.error is not None:
-        notes["cause"] = _failures.describe(call.error, {"_compute_reward": REWARD_FUNCTION})
+        notes["cause"] = failures.describe(call.error, {"_compute_reward": REWARD_FUNCTION})
     else:
         unreadable = isinstance(call.result, dict) and "score" not in call.result
         notes["cause"] = f"{REWARD_FUNCTION} returned a dict without 'score'" if unreadable else ""
@@ -65,7 +65,7 @@ def prime(call: Call) -> HookBody:
 def all_scores(call: Call) -> HookBody:
     yield ATTEMPT
     if call.outer and call.error is not None:
-        call.outer.notes["causes"] = [_failures.describe(call.error)] * len(call["completions"])
+        call.outer.notes["causes"] = [failures.describe(call.error)] * len(call["completions"])
 
 
 @prime.also(f"{_PRIME}:single_compute_score", inner=True)

@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from rlguard.adapters import _failures
 from rlguard.adapters.verl import _queue, _rollouts, _trainer
 from rlguard.adapters.verl._names import ROLLOUT
 from rlguard.core.channel import Channel
+from rlguard.core.failures import describe, origin
 from rlguard.output import evidence
 from rlguard.patch.guard import ATTEMPT, Call, HookBody, Target, guard, instance
 from rlguard.rules.base import Fault, numbered
@@ -24,7 +24,7 @@ def in_worker(call: Call) -> HookBody:
     config = call.instance.config
     if call.error is None or not _trainer.uses_queue(config):
         return
-    cause = _failures.describe(call.error, dict.fromkeys(("run_single", "_compute_score"), _reward_function(config)))
+    cause = describe(call.error, dict.fromkeys(("run_single", "_compute_score"), _reward_function(config)))
     if cause.startswith("IndexError") and cause.removesuffix(failed_rollout.INSTALLED).endswith(" in as_dict"):
         cause = _EMPTY
     note = {
@@ -141,7 +141,7 @@ class _Failures:
 def _lacking_columns(call: Call) -> str:
     """Name those that verl's reward managers read from each row, if the sample has failed for want of one."""
     assert call.error is not None
-    error, answer = _failures.origin(call.error), call.keyword("reward_model")
+    error, answer = origin(call.error), call.keyword("reward_model")
     lacking = {key: f"column {key!r}" for key in ("data_source", "reward_model") if call.keyword(key) is None}
     if isinstance(answer, Mapping) and "ground_truth" not in answer:
         lacking["ground_truth"] = "'ground_truth' in its column 'reward_model'"

@@ -3,8 +3,8 @@
 This guard has no rule of its own, so that it works whichever rules are on.
 """
 
-from rlguard.adapters import _failures
 from rlguard.adapters.verl import _queue, _trainer
+from rlguard.core import failures
 from rlguard.core.errors import GuardError
 from rlguard.patch.guard import ATTEMPT, RUN, Call, HookBody, Target, guard
 
@@ -14,7 +14,7 @@ _TOPIC = "stop"
 @guard(_queue.RUN_SAMPLE, sees_stops=True)
 def in_worker(call: Call) -> HookBody:
     yield ATTEMPT
-    stop = call.error and _failures.origin(call.error)
+    stop = call.error and failures.origin(call.error)
     if isinstance(stop, GuardError) and _trainer.uses_queue(call.instance.config):
         call.run.channel.send(_TOPIC, str(stop))
 
