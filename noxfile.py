@@ -106,6 +106,7 @@ def bench(session, name):
 def bench_start(session):
     session.install("--force-reinstall", ".")
     session.run("python", "-m", "integrations.benchmarks.start_cost")
+    session.run("python", "-m", "integrations.benchmarks.ranks_cost")
 
 
 @nox.session

@@ -529,6 +529,8 @@ class Whereabouts:
     """The seconds that this phase usually takes in a step."""
     places: Sequence[str] = ()
     """Where it waits. An idle worker has none."""
+    childs_place: str = ""
+    """Where a process is that it has forked, such as a loader's worker."""
     is_in_a_collective: bool = False
     is_debugged: bool = False
     holds_the_gil: bool = False

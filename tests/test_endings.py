@@ -103,6 +103,8 @@ def test_without_rlguard_run_nobody_sees_the_signal(script, tmp_path):
         ("train()", "finished"),
         ("train()\n{}['Zanzibar']", "crashed"),
         ("train()\nimport subprocess\nsubprocess.run([sys.executable, '-c', '1 / 0'])", "finished"),
+        (f"train()\n{KILL}", "vanished"),
+        ("import multiprocessing\n(child := multiprocessing.Process(target=train)).start(), child.join()", "finished"),
         ("with rlguard.Run(): sys.exit()", "finished"),
         ("try:\n with rlguard.Run(): 1 / 0\nexcept ZeroDivisionError: train()", "finished"),
         ("with rlguard.Run():\n try:\n  with rlguard.Run(): 1 / 0\n except ZeroDivisionError: pass", "finished"),
@@ -137,7 +139,7 @@ def test_a_live_job_shows_where_it_is(script, tmp_path):
             text = report.as_text(merged(tmp_path / "logs"), messages=False)
         finally:
             child.send_signal(signal.SIGKILL)
-    assert text.startswith(f"rlguard: the job is still running {IN_STEP_7}\n") and "at train.py:6 in score" in text
+    assert text.startswith(f"rlguard: the job is still running, {IN_STEP_7}\n") and "at train.py:6 in score" in text
 
 
 def test_the_record_does_not_grow_with_the_steps(tmp_path):
@@ -194,7 +196,7 @@ def test_live_ranks_on_other_machines_are_grouped_by_place(tmp_path):
     now = {"seen": time.time(), "moved": time.time() - 100}
     clocked.write_ranks(tmp_path, 1000, lambda rank: now | ({"step": 6, "phase": "saving"} if rank == 9 else {}))
     lines = report.as_text(merged(tmp_path), messages=False).splitlines()
-    assert lines[0] == "rlguard: the job is still running in step 6 of 20, while saving"
+    assert lines[0] == "rlguard: the job is still running, in step 6 of 20, while saving"
     assert lines[1].startswith("  rank 9: in step 6 of 20, while saving; last moved 1 min")
     assert lines[2].startswith("  ranks 0, 1, 2 and 996 more: in step 7 of 20, while updating")
 
@@ -217,3 +219,11 @@ def test_a_line_with_a_wrong_type_is_torn(tmp_path, fields):
 def test_a_phase_cannot_drive_the_terminal(tmp_path):
     clocked.write_ranks(tmp_path, 1, lambda _: {"phase": "\x1b[2J", "checkpoint": "\x1b[2J"})
     assert "\x1b" not in cli("report", tmp_path).stdout
+
+
+@pytest.mark.parametrize(("fault", "rank", "exception"), [("1 / 0", 1, "ZeroDivisionError"), (KILL, None, "DistError")])
+def test_a_rank_that_fails_before_its_run_has_begun(script, tmp_path, fault, rank, exception):
+    main = f"class DistError(RuntimeError): pass\nif os.environ['RANK'] == '1': {fault}\ntrain()"
+    command = " ".join(script("raise DistError", main))
+    cli("run", "--log-dir", tmp_path / "logs", "--", "sh", "-c", f"RANK=1 {command}; RANK=0 {command}")
+    assert (ending(tmp_path / "logs")["rank"], ending(tmp_path / "logs")["exception"]) == (rank, exception)

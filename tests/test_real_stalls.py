@@ -108,3 +108,13 @@ time.sleep(0.2), signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 os.kill(os.getpid(), signal.SIGUSR1), time.sleep(0.2), print(int(signal.sigwait([signal.SIGUSR1])))"""
     done, _ = run(script(hang), tmp_path / "logs", RLGUARD_STALL_AFTER="1m")
     assert (done.returncode, done.stdout) == (0, f"{signal.SIGUSR1:d}\n")
+
+
+def test_a_forked_worker_that_holds_up_the_loop_is_located(script, tmp_path):
+    before = """
+        from concurrent.futures import ProcessPoolExecutor
+        def parse():
+            time.sleep(3)
+    """
+    done, _ = run(script("with ProcessPoolExecutor(3) as pool: pool.submit(parse).result()", before), tmp_path / "logs")
+    assert "it is at train.py:5 in judge, with a child process at train.py:10 in parse" in done.stderr, done.stderr

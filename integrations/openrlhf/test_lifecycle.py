@@ -28,7 +28,7 @@ def test_an_offline_step_that_waits(clock):
 
 
 def test_an_offline_allocation():
-    action = mishaps.during(training("rm", PAIRS[:12]), 3, mishaps.allocate)
+    action = mishaps.during(training("dpo", PAIRS[:12]), 3, mishaps.allocate)
     prove_a_shortage(action, "step 3 of 3, while updating", "the largest that fitted", flag("train.micro_batch_size"))
 
 
@@ -77,7 +77,8 @@ def test_the_first_evaluation_is_quiet(clock, tmp_path):
 @pytest.mark.parametrize("flags", [{}, {"train__async_enable": True}], ids=["plain", "async"])
 def test_a_reward_function_that_hangs_ends_the_job_on_ray(flags):
     job = on_ray(rows("hang all"), guarded=True, rules="stalled=raise", more={"RLGUARD_STALL_AFTER": "25s"}, **flags)
-    job.assert_stopped_by("stalled", "while generating", "reward.py:", "4 rollouts are outstanding, of dataset row 1")
+    # The function holds up its engine's event loop, and with it the other prompts of that step.
+    job.assert_stopped_by("stalled", "1 engine is at reward.py:", "16 rollouts are outstanding, of dataset rows ")
 
 
 @on_real_ray

@@ -1,11 +1,12 @@
 """A bug in any guard or rule costs one warning, and never the run."""
 
 from integrations import containment, proof
-from integrations.skyrl import rig, test_steps, workers
+from integrations.skyrl import rig, test_lifecycle, test_steps, workers
 from integrations.skyrl.rig import training
 
 # They need GPU workers, or the entry point's Ray cluster.
 OUT_OF_REACH = {"skyrl.setup.supervised_trainer", "skyrl.datasets.entry_point"}
+OUT_OF_REACH |= {f"skyrl.phases.{name}" for name in ("micro_batch", "forward_batch", "optimizer_step")}
 
 
 @proof.together_and_alone
@@ -23,6 +24,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, tmp_path, alone):
         training({"generator__batched": True}, rows=2),
         lambda: rig.module("utils.tracking").Tracking("project", "run", "console", rig.config()).log({"loss": 1.0}, 1),
         *[test_steps.steps(1, tmp_path)] * (not rig.LEGACY),
+        *[test_lifecycle.saving(tmp_path, crashes_in=0)] * (not rig.LEGACY),
         *[workers.training(2)] * (rig.VERSION >= (0, 2)),
     ]
     unreached = (

@@ -11,6 +11,7 @@ import torch
 from integrations import mishaps, proof, team
 from integrations.lifecycle import ending_of, pause, prove_a_shortage, prove_a_stall
 from integrations.skyrl import gpus, rig, workers
+from rlguard.adapters.ray._channel import CHANNEL
 from tests.clocked import MINUTE
 
 
@@ -64,10 +65,10 @@ def test_an_allocation_in_the_update():
     prove_a_shortage(action, "step 3 of 4, while updating", "trainer.micro_train_batch_size_per_gpu")
 
 
-def saving(folder):
+def saving(folder, crashes_in=4):
     def action():
         trainer = rig.build(rig.config(ckpt_interval=2, ckpt_path=str(folder)), rows=8)
-        count, train = mishaps.at_call(4, mishaps.crash), trainer.train_critic_and_policy
+        count, train = mishaps.at_call(crashes_in, mishaps.crash), trainer.train_critic_and_policy
         trainer.train_critic_and_policy = lambda batch: count() or train(batch)
         trainer.dispatch.save_checkpoint = trainer.dispatch.get_node_ids = lambda *_: []
         trainer._cleanup_old_checkpoints = list
@@ -100,7 +101,5 @@ def in_a_worker():
 
 @proof.needs(rig.VERSION >= (0, 3), "worker methods of this form")
 def test_a_worker_leaves_what_it_knows_of_its_batch():
-    from rlguard.adapters.ray._channel import CHANNEL
-
     note = team.run(lambda: in_a_worker() and CHANNEL.read("shortage"))[0]
     assert (note["tokens"], note["device"], note["process"]) == (16, "host", "the policy worker")

@@ -8,8 +8,8 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from transformers import TrainerCallback
 
 import rlguard
-from integrations import containment, proof
-from integrations.trl import rig, without_constructor
+from integrations import containment, mishaps, proof
+from integrations.trl import rig, test_lifecycle, without_constructor
 from integrations.trl.rig import PROMPTS, VERSION, pair, training
 from tests import interrupting
 
@@ -65,6 +65,8 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
         training("DPO", [pair()] * 2, max_steps=1, precompute_ref_log_probs=True),
         lambda: rig.finish(without_constructor.built_unseen()),
         resumed,
+        training("SFT", TEXTS, max_steps=1, **test_lifecycle.EVALUATED),
+        mishaps.during(training("SFT", TEXTS, max_steps=1, auto_find_batch_size=True), 1, mishaps.allocate),
         saved_in_a_callback,
         training("DPO", [pair()] * 2, max_steps=1, save_strategy="steps", save_steps=1),
         *[training("OnlineDPO", PROMPTS, **SCORED)] * (VERSION >= (0, 23)),

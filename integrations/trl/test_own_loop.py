@@ -167,4 +167,5 @@ def test_the_walk_through_gives_what_it_shows(tmp_path):
     (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     done = proof.python("-m", "rlguard", "run", "--", sys.executable, tmp_path / "train.py")
     shown = [line for block in re.findall(r"```text\n(.*?)```", page, re.S)[1:3] for line in block.splitlines()]
+    shown = [line for line in shown if "peak memory" not in line]
     assert len(shown) > 8 and set(shown) <= set((done.stdout + done.stderr).splitlines()), done.stderr

@@ -15,7 +15,7 @@ def launch(folder, mishap, timeout=1800, **variables):
     guard = ["-m", "rlguard", "run", "--log-dir", folder / "logs", "--", sys.executable]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = [f"--master-port={proof.free_port()}", "-m", "integrations.trl.unlucky_rank", mishap, timeout]
-    return jobs.Job.of(proof.python(*guard, *torchrun, *script, variables=variables), folder, None)
+    return jobs.Job.of(proof.python(*guard, *torchrun, *script, variables=variables, timeout=150), folder, None)
 
 
 def test_it_speaks_before_the_timeout_and_names_the_rank_that_did_not_time_out(tmp_path):

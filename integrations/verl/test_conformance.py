@@ -81,15 +81,15 @@ class SmallTrainer(RayPPOTrainer):
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
         actor = self.config.actor_rollout_ref.actor
         update = engine(model, optimizer) if VERSION >= (0, 6) else older_actor(model, optimizer, actor.copy())
-        advantages = []
-        for step, _ in enumerate(self.train_dataloader, 1):
-            self.global_steps = step
+        advantages, self.global_steps = [], 1
+        for _ in self.train_dataloader:
             batch = rig.rollouts([first_score, 1.0, 0.0, 1.0], "aabb")
             batch.batch["old_log_probs"] *= 7.8
             batch.batch["rollout_log_probs"] = batch.batch["old_log_probs"] + 0.001
             advantages.append(rig.advantages(batch))
             update(batch)
             logger.log({"critic/advantages/mean": 0.0}, self.global_steps)
+            self.global_steps += 1
         return advantages, model.state_dict()
 
 

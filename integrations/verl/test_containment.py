@@ -18,6 +18,7 @@ from integrations.verl import (
     test_datasets,
     test_failed_rewards,
     test_learning,
+    test_lifecycle,
     test_long_prompts,
     test_rewards,
     test_sft,
@@ -27,6 +28,11 @@ from integrations.verl.rig import VERSION
 
 OUT_OF_REACH = {
     # They need Ray or a training worker. test_main_ppo.py breaks them in the whole command.
+    "verl.phases.engine_batch",
+    "verl.phases.micro_batch",
+    "verl.phases.older_batch",
+    "verl.phases.optimizer_step",
+    "verl.phases.rollout",
     "verl.rollouts.queued_batch",
     "verl.sft.first_batches",
     "verl.steps.engine_batch",
@@ -41,6 +47,8 @@ OUT_OF_REACH = {
     "verl.filtering.each_poll",
     "verl.stops.in_worker",
     # Only a supervised trainer's or a resuming trainer's calls count.
+    "verl.phases.supervised_checkpoint",
+    "verl.phases.supervised_trainer_is_built",
     "verl.sft.training_begins",
     "verl.tokens.training_begins",
     "verl.zero_steps.loader_state",
@@ -95,6 +103,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
         test_failed_rewards.validation([0.5]),
         test_sft.loss_tokens([test_sft.SHORT]),
     ]
+    actions += [test_lifecycle.timed("", None)]
     if test_failed_rewards.HAS_RATE_LIMITS:
         actions += [test_failed_rewards.with_limits(1.0)]
     actions += [test_learning.with_engines(lambda: [(test_learning.TABLE,) * 2])]

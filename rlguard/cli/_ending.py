@@ -10,6 +10,7 @@ from typing import Literal
 
 from rlguard.cli._lives import Launch, Lives, key_of
 from rlguard.core.lifecycle import processes
+from rlguard.core.lifecycle.watch import LAUNCHER
 from rlguard.output.snapshot import Snapshot
 
 Kind = Literal["finished", "stopped", "crashed", "killed", "vanished", "running"]
@@ -53,14 +54,16 @@ def of(lives: Lives, stopping_rule: str, has_gaps: bool) -> Ending | None:
     current, earlier = _latest_attempt(leaders)
     began = min((run.began for run in current), default=0.0)
     launches = _latest_launches(lives, began)
-    workers = [run for run in known if run.role and run.seen >= began - _SILENCE]
-    ending = _decide(current, workers, launches, lives, stopping_rule)
+    workers = [run for run in known if run.role not in ("", LAUNCHER) and run.seen >= began - _SILENCE]
+    ending = _decide(current, workers, launches, lives, stopping_rule, has_gaps)
     if ending:
         exits = [lives.exits.get(key_of(run), run) for run in current]
         peaks = [each.host_peak for each in (*current, *exits, *workers, ending.run)]
         ending.host_peak = max(filter(None, [*peaks, *(each.host_peak for each in launches)]), default=None)
         ending.gpu_peak = max(filter(None, (run.gpu_peak for run in (*current, *workers))), default=None)
         ending.checkpoint = _checkpoint(current)
+        if ending.checkpoint == "":  # a restarted job may not have come to its next save
+            ending.checkpoint = _checkpoint(earlier) or ""
         failures = Counter(run.rank for run in earlier if run.outcome not in _GOOD_ENDS)
         ending.earlier_failures = max(failures.values(), default=0)
         ending.is_short_of_memory = any(each.kills_for_memory for each in launches)
@@ -73,7 +76,12 @@ def is_alive(run: Snapshot) -> bool:
 
 
 def _decide(
-    runs: list[Snapshot], workers: list[Snapshot], launches: list[Launch], lives: Lives, stopping_rule: str
+    runs: list[Snapshot],
+    workers: list[Snapshot],
+    launches: list[Launch],
+    lives: Lives,
+    stopping_rule: str,
+    has_gaps: bool,
 ) -> Ending | None:
     failed_launch = next((each for each in launches if each.code), None)
     code = failed_launch.code if failed_launch else next((each.code for each in launches), None)
@@ -96,6 +104,9 @@ def _decide(
         last.phase = last.phase if live else ""
         last.signal, last.rule = _signal_of(failed_launch, is_sure=False), stopping_rule
         return Ending("killed" if last.signal else "stopped" if stopping_rule else "crashed", last, code)
+    cut_off = [run for run in finished if run.notes_its_exit and key_of(run) not in lives.exits and not is_alive(run)]
+    if cut_off and code is None and not has_gaps:  # as in a save of the script's own
+        return Ending("vanished", cut_off[0])
     if finished or code == 0:
         return Ending("finished", last, code)
     if not runs and not lives.has_a_guarded_exit and (process := lives.first_unended):
@@ -157,13 +168,17 @@ def _strays(
     """
     since = min((each.began for each in lives.launches.values()), default=0.0)
     strays = [(end, is_guarded) for end, is_guarded in lives.strays if end.failed >= since and code != 0]
-    ranks = {run.rank for run in runs}
-    found = [end for end, is_guarded in strays if is_guarded and end.rank is not None and end.rank not in ranks]
+    with_a_run = {run.rank for run in runs}
+    ranks = [(end, is_guarded) for end, is_guarded in strays if end.rank is not None and end.rank not in with_a_run]
+    found = [end for end, is_guarded in ranks if is_guarded]
+    known = [*failed, *found]
+    if (known or launch) and all(each.is_secondary for each in known):  # it may have crashed while it loaded its model
+        found = [end for end, _ in ranks]
     if found or failed:
         return found
-    is_the_command = [end for end, _ in strays if launch and end.pid == launch.child and not end.is_secondary]
-    likely = [end for end, is_guarded in strays if is_guarded or (launch and end.rank is not None and not runs)]
-    return is_the_command or likely or [end for end, _ in strays if launch and end.pid == launch.child]
+    the_command = [end for end, _ in strays if launch and end.pid == launch.child]
+    guarded = [end for end, is_guarded in strays if is_guarded]
+    return [end for end in the_command if not end.is_secondary] or guarded or the_command
 
 
 def _uncaught(end: Snapshot, lives: Lives) -> Snapshot:

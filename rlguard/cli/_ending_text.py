@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from rlguard.cli._ending import Ending
+from rlguard.core.lifecycle import processes
 from rlguard.output.snapshot import Snapshot
 from rlguard.rules import phases
 from rlguard.rules.base import counted, numbered
@@ -23,6 +24,8 @@ def lines(ending: Ending) -> Iterator[str]:
         yield f"  {numbered('rank', ranks)} ended without notice, and nothing shows which was first"
     elif ending.worker:
         yield f"  first to fail: {_who([ending.worker])} on {ending.worker.host}{_failure_of_a_worker(ending.worker)}"
+    elif run.is_secondary:
+        yield "  that only follows from the end or the absence of another process, and the record does not show which"
     elif ending.kind not in ("finished", "running") and run.rank is not None and run.host:
         after = f"; {counted(ending.followers, 'other rank')} failed too" if ending.followers else ""
         how = "the others were waiting for" if run.is_awaited else "first to fail:"
@@ -47,7 +50,7 @@ def as_json(ending: Ending) -> dict[str, Any]:
         "kind": ending.kind,
         "text": _headline(ending),
         **_position(run),
-        "rank": first.rank if has_failed and not ending.equally_first else None,
+        "rank": first.rank if has_failed and not (ending.equally_first or first.is_secondary) else None,
         "role": first.role or None,
         "rule": run.rule or None,
         "signal": first.signal or run.signal or None,
@@ -74,12 +77,14 @@ def _headline(ending: Ending) -> str:
     if ending.kind == "finished":
         return f"the job finished after {phases.step_of(run.step, run.steps)}" if run.step else "the job finished"
     text = {
-        "running": "is still running",
+        "running": "is still running," if run.phase or run.step else "is still running",
         "vanished": "ended without notice",
         "killed": f"was killed by {run.signal}",
         "stopped": f"was stopped by the rule {run.rule}",
         "crashed": "crashed" if run.exception else f"failed with the exit code {ending.exit_code}",
     }[ending.kind]
+    if ending.kind == "vanished" and not run.phase and processes.is_alive(run.process) is None:
+        text = "has given no notice of its end"  # after the training, nothing shows whether it is alive
     if run.exception == "SystemExit":
         text = "exited early"
     if ending.kind == "vanished":
@@ -134,7 +139,7 @@ def _who(alike: Sequence[Snapshot]) -> str:
 def _checkpoint(path: str) -> str:
     """Some frameworks remove the old one before they save the next."""
     is_gone = os.path.isdir(os.path.dirname(path)) and not os.path.exists(path)
-    return path + (", which is no longer there" if is_gone else "") if path else "none was saved"
+    return path + (", which is no longer there" if is_gone else "") if path else "this job has saved none"
 
 
 def _last_seen(run: Snapshot) -> str | None:

@@ -82,6 +82,12 @@ def is_complete() -> bool:
     return (file := _current()) is not None and not file.is_behind
 
 
+def is_a_child_worker() -> bool:
+    """Return whether `multiprocessing` has started this process."""
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and (module.parent_process() or getattr(module.current_process(), "_inheriting", False)))
+
+
 def leave() -> None:
     """Write the last lines, as the process ends or rlguard is switched off."""
     settle()
@@ -122,9 +128,9 @@ def _writer() -> str:
 
     A loader starts new workers for each epoch, so the workers of one parent share a file. They inherit its random key.
     """
-    processes = sys.modules.get("multiprocessing.process")
-    if processes and (processes.parent_process() or getattr(processes.current_process(), "_inheriting", False)):
-        return f"{os.getppid()}-{zlib.crc32(processes.current_process().authkey):08x}-workers"
+    if is_a_child_worker():
+        key = sys.modules["multiprocessing.process"].current_process().authkey
+        return f"{os.getppid()}-{zlib.crc32(key):08x}-workers"
     return f"{os.getpid()}-{os.urandom(4).hex()}"
 
 

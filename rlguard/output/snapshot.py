@@ -34,6 +34,8 @@ class Snapshot:
     is_training: bool = False
     """False for a worker, and for a save or an evaluation outside the training."""
     trainer: str = ""
+    notes_its_exit: bool = False
+    """False for a process that is killed, or skips its exit handlers, also when all goes well."""
 
     step: int | None = None
     steps: int | None = None

@@ -1,47 +1,56 @@
-"""Tells when one of TRL's online trainers generates, and when it scores."""
+"""Tells when one of TRL's online trainers generates, and when it scores.
+
+All is done on the quick path. After an exception the run stays in the phase, which is then the one that failed.
+"""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlguard.adapters import _phases
+from rlguard.adapters.torch._channel import CHANNEL
 from rlguard.adapters.transformers import _scores, _tools
 from rlguard.adapters.trl._generation_batch import GENERATE
 from rlguard.adapters.trl._targets import ONLINE_DPO_REWARDS, SDPO_REWARDS, group_trainers, moved
-from rlguard.core.lifecycle.position import Outstanding, Position
-from rlguard.patch.guard import Call, guard, instance
-from rlguard.rules.phases import EVALUATING, GENERATING, SCORING, UPDATING
+from rlguard.core import run
+from rlguard.core.lifecycle.position import Outstanding
+from rlguard.patch.guard import Call, guard
+from rlguard.rules.phases import GENERATING, SCORING, UPDATING
 
 
-@guard(*group_trainers(GENERATE), subclasses=True, run_of=instance)
+def _generates(args: tuple[Any, ...], _: object) -> Callable[[Any], None]:
+    trainer, position = args[0], run.of(args[0], CHANNEL).position
+    before, inputs = position.visit(GENERATING), args[1] if args[1:] else None
+    if before == UPDATING and type(inputs) is list:
+        position.outstanding[GENERATE] = Outstanding(len(inputs), functools.partial(_rows, trainer, inputs))
+
+    def has_generated(batch: Any) -> None:
+        """TRL pads the whole generation batch alike, and then splits it into micro-batches."""
+        position.enter(before)
+        if before == UPDATING:
+            position.outstanding.clear()
+            if type(batch) is dict:
+                width = sum([getattr(batch.get(key), "shape", (0,))[-1] for key in ("prompt_ids", "completion_ids")])
+                position.memory.tokens[UPDATING] = width * trainer.args.per_device_train_batch_size
+
+    return has_generated
+
+
+def _scores_now(args: tuple[Any, ...], _: object) -> Callable[[Any], None]:
+    position = run.of(args[0], CHANNEL).position
+    before = position.visit(SCORING)
+    return lambda _: position.enter(before)
+
+
+@guard(*group_trainers(GENERATE), *moved("online_dpo", "OnlineDPO", "_generate"), subclasses=True, fast_path=_generates)
 def generation(call: Call) -> None:
-    trainer, position = call.instance, call.run.position
-    inputs, before = call.arguments[1:2], position.visit(GENERATING)
-    if inputs and isinstance(inputs[0], list):
-        rows = tuple if before == EVALUATING else functools.partial(_rows, trainer, inputs[0])
-        position.outstanding[GENERATE] = Outstanding(len(inputs[0]), rows)
-    call.afterwards(functools.partial(_generated, call, position, before))
-
-
-@generation.also(*moved("online_dpo", "OnlineDPO", "_generate"), run_of=instance)
-def online_generation(call: Call) -> None:
-    _phases.visit(call, call.run.position, GENERATING)
+    """The quick path has done all."""
 
 
 @generation.also(
-    *group_trainers("_calculate_rewards"), *ONLINE_DPO_REWARDS, SDPO_REWARDS, subclasses=True, run_of=instance
+    *group_trainers("_calculate_rewards"), *ONLINE_DPO_REWARDS, SDPO_REWARDS, subclasses=True, fast_path=_scores_now
 )
 def scoring(call: Call) -> None:
-    _phases.visit(call, call.run.position, SCORING)
-
-
-def _generated(call: Call, position: Position, before: str, error: BaseException | None) -> None:
-    """TRL pads the whole generation batch alike, and then splits it into micro-batches."""
-    position.outstanding.pop(GENERATE, None)
-    position.go_back(before, error)
-    if before == UPDATING and type(batch := call.result) is dict and "completion_ids" in batch:
-        width = sum(getattr(batch.get(key), "shape", [0])[-1] for key in ("prompt_ids", "completion_ids"))
-        position.memory.tokens[UPDATING] = width * call.instance.args.per_device_train_batch_size
+    """The quick path has done all."""
 
 
 def _rows(trainer: Any, inputs: list[Any]) -> list[int | None]:

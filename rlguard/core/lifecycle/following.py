@@ -74,7 +74,8 @@ def explain_a_shortage(watch: Watch, error: BaseException, is_retried: bool = Fa
         watch.run.channel.remove(_SHORTAGE)
     step = position.moment_of(error)[0]
     event = OutOfMemory(**facts, number=step, steps=position.steps, names=position.names, is_retried=is_retried)
-    with signals.suppress(GuardError):  # others catch the framework's exception by its type
+    # Others catch the framework's exception by its type. Where it has been caught, only a GuardError stops the run.
+    with signals.suppress(*([] if is_retried else [GuardError])):
         watch.run.emit(event, watch.place)
 
 

@@ -19,7 +19,8 @@ from rlguard.core.lifecycle.stacks import Stack
 _FILE_NAME = "rlguard-stacks"
 _THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.M)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
-_WRITING_TIME = 0.3
+_PAUSE, _MOST_PAUSES = 0.02, 25
+_MOST_CHILDREN = 32
 
 
 def handle() -> tuple[int, int] | None:
@@ -39,12 +40,21 @@ def stacks_of(process: str, number: int, descriptor: int) -> dict[int, Stack]:
             with open(path, errors="replace") as file:
                 file.seek(0, os.SEEK_END)
                 os.kill(pid, number)
-                time.sleep(_WRITING_TIME)
-                text = file.read()
+                for _ in range(_MOST_PAUSES):  # until it has written something, and then no more
+                    time.sleep(_PAUSE)
+                    text += (more := file.read())
+                    if text and not more:
+                        break
     return {
         int(thread, 16): tuple((file, int(line), name) for file, line, name in reversed(_FRAME.findall(frames)))
         for thread, frames in _THREAD.findall(text)
     }
+
+
+def stacks_of_children(number: int, descriptor: int) -> list[Stack]:
+    """Return those of this process's forked children, such as a loader's workers. They have inherited its `handle`."""
+    children = processes.descendants(os.getpid())[:_MOST_CHILDREN]
+    return [stack for pid in children for stack in stacks_of(processes.identity(pid), number, descriptor).values()]
 
 
 @functools.cache

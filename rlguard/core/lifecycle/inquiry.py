@@ -24,6 +24,8 @@ from rlguard.rules import phases
 from rlguard.rules.lifecycle import stalled
 
 _TOPIC, _ANSWERS = "stall", "whereabouts"
+_FIELDS = [each.name for each in dataclasses.fields(Whereabouts)]
+"""Another node may have another release of rlguard."""
 _SHORTEST_PATIENCE = 2.5
 """Seconds for which answers are awaited. Every process looks for a question more often than that."""
 
@@ -39,11 +41,13 @@ class Inquiry:
 
     def follow(self, watch: Watch) -> str:
         """Answer a new question. Return the message of a stall for which the job is to end, if there is one."""
+        note = None
         with signals.suppress(Exception):  # the store may have gone with another process
-            if (note := self._channel.read(_TOPIC)) and note != self._note:
-                self._take(note, watch)
-                if note["state"] == "asked" and watch.role != LAUNCHER:
-                    self._answer(watch)
+            note = self._channel.read(_TOPIC)
+        if note and note != self._note:
+            self._take(note, watch)
+            if note["state"] == "asked" and watch.role != LAUNCHER:
+                self._answer(watch)
         return str(self._note.get("stop", ""))
 
     def is_due(self, watch: Watch) -> bool:
@@ -62,14 +66,14 @@ class Inquiry:
                 return False
             self._post(watch, number=number, state="asked")
             answers = self._collect(number, tick)
-        own = dataclasses.replace(watch.whereabouts(), rows=watch.outstanding_rows())
+        own = watch.whereabouts()
         everyone = [own, *answers, *_frozen_on_this_machine(watch, answers)]
         heard = {each.rank for each in everyone if each.role == own.role}
         unheard = [rank for rank in range(self._channel.size()) if rank not in heard] if own.rank is not None else []
         if watch.position.moved_at != moved_at or not is_stalled(everyone, bool(unheard) and _may_be_slow(watch)):
             self.withdraw(watch)
             return False
-        self._report(watch, Stall(processes=everyone, unheard=unheard), number)
+        self._report(watch, Stall(processes=[watch.in_detail(own), *everyone[1:]], unheard=unheard), number)
         return True
 
     def withdraw(self, watch: Watch) -> None:
@@ -87,8 +91,11 @@ class Inquiry:
 
     def _post(self, watch: Watch, **note: Any) -> None:
         self._take(note, watch)
-        with signals.suppress(Exception):
-            self._channel.post(_TOPIC, note)
+        self._try_to_post(_TOPIC, note)
+
+    def _try_to_post(self, topic: str, note: dict[str, Any]) -> None:
+        with signals.suppress(Exception):  # the store may have gone
+            self._channel.post(topic, note)
 
     def _take(self, note: dict[str, Any], watch: Watch) -> None:
         self._note, self._asked_at = note, positions.clock()
@@ -96,18 +103,19 @@ class Inquiry:
         watch.state.is_awaited = [watch.role, self._channel.rank()] in note.get("awaited", ())
 
     def _answer(self, watch: Watch) -> None:
-        answer = vars(watch.whereabouts()) | {"number": self._note["number"]}
-        self._channel.post(f"{_ANSWERS}/{self._name}", answer)
-        if answer["outstanding"]:  # to find their rows may take longer than the one who asks will wait
-            self._channel.post(f"{_ANSWERS}/{self._name}", answer | {"rows": watch.outstanding_rows()})
+        """The details may take longer than the one who asks will wait, so they follow."""
+        topic, number, answer = f"{_ANSWERS}/{self._name}", {"number": self._note["number"]}, watch.whereabouts()
+        self._try_to_post(topic, vars(answer) | number)
+        if (detailed := watch.in_detail(answer)).rows or detailed.childs_place:
+            self._try_to_post(topic, vars(detailed) | number)
 
     def _collect(self, number: int, tick: float) -> list[Whereabouts]:
         """Only of ranks is it known how many there are."""
         channel, answers = self._channel, []
         for _ in range(2) if channel.has_company() else ():
             self._sleep(max(3 * tick, _SHORTEST_PATIENCE) / 2)
-            notes = [dict(note) for note in channel.read_all(_ANSWERS).values()]
-            answers = [Whereabouts(**note) for note in notes if note.pop("number") == number]
+            notes = [note for note in channel.read_all(_ANSWERS).values() if note["number"] == number]
+            answers = [Whereabouts(**{name: note[name] for name in _FIELDS if name in note}) for note in notes]
             if len(answers) == channel.size() - 1 and not channel.reaches_workers():
                 break
         return answers

@@ -1,5 +1,6 @@
 """Says where a process waits: the user's own line first, and never any source or value."""
 
+import itertools
 import re
 import sys
 import traceback
@@ -61,6 +62,19 @@ def places(threads: Mapping[int, Stack], own: int, tasks: Sequence[Stack] = ()) 
     likeliest = sorted(others, key=lambda stack: (_distance_to_the_user(stack), -others[stack]))[:1]
     chosen = sorted([threads.get(own, ()), *likeliest], key=_distance_to_the_user)
     return list(dict.fromkeys(filter(None, map(_describe, chosen))))
+
+
+def place_among_children(children: Iterable[Stack]) -> str:
+    """Return where the likeliest is. A forked process still has its parent's frames, and an idle one only its loop."""
+    own_parts = (
+        tuple(itertools.takewhile(lambda frame: frame[2] != "_bootstrap", reversed(each))) for each in children
+    )
+    busy = Counter(part[::-1] for part in own_parts if _is_at_work(code_places.telling(part)))
+    return _describe(min(busy, key=lambda stack: (_distance_to_the_user(stack), -busy[stack]))) if busy else ""
+
+
+def _is_at_work(frames: Stack) -> bool:
+    return len(frames) > 1 or any(code_places.is_users(path) for path, *_ in frames)
 
 
 def is_in_a_collective(stack: Stack) -> bool:

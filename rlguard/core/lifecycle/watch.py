@@ -43,6 +43,7 @@ class Watch:
         self.state = Snapshot(os.urandom(6).hex(), platform.node(), pid, now, now, processes.identity(pid))
         self.state.role, self.state.is_training, self.state.trainer = role, is_training, place
         self.state.job = run.channel.job()
+        self.state.notes_its_exit = not (run.channel.reaches_workers() or record.is_a_child_worker())
         self._lock = threading.RLock()
         self._file: PositionFile | None = None
 
@@ -157,12 +158,18 @@ class Watch:
             outstanding=sum(each.number for each in outstanding),
         )
 
-    def outstanding_rows(self) -> list[int]:
-        """This may read a column of the dataset."""
-        with signals.suppress(Exception):  # the stall matters more than its rows
+    def in_detail(self, known: Whereabouts) -> Whereabouts:
+        """Add what takes long to find: the outstanding rollouts' rows, and where the forked children are."""
+        with signals.suppress(Exception):  # the stall matters more than its details
             rows = {row for each in self.position.outstanding.copy().values() for row in each.rows() or ()}
-            return sorted(row for row in rows if row is not None)[:_MOST_ROWS]
-        return []
+            known = dataclasses.replace(known, rows=sorted(row for row in rows if row is not None)[:_MOST_ROWS])
+        is_stuck = known.silent > (self.pace() if self.role else known.limit) and not (
+            known.is_in_a_collective or known.is_debugged
+        )
+        if is_stuck and self._file and (handle := frozen.handle()):
+            place = stacks.place_among_children(frozen.stacks_of_children(*handle))
+            known = dataclasses.replace(known, childs_place=place)
+        return known
 
     def _write_position(self) -> None:
         if file := self._file:

@@ -119,7 +119,8 @@ def _who(alike: Sequence[Whereabouts], has_workers: bool) -> str:
 def _where(process: Whereabouts) -> str:
     if not process.places:
         return "idle"
-    return "at " + ", and at ".join(process.places) + (", holding the GIL" if process.holds_the_gil else "")
+    child = f", with a child process at {process.childs_place}" if process.childs_place else ""
+    return "at " + ", and at ".join(process.places) + (", holding the GIL" if process.holds_the_gil else child)
 
 
 def _usually(process: Whereabouts) -> str:
