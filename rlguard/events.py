@@ -11,6 +11,7 @@ from types import BuiltinMethodType, FunctionType, GeneratorType, MappingProxyTy
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
+E = TypeVar("E", bound="Event")
 Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
 """A run consists of some of these parts. Each counts as watched once a rule has checked an event of it."""
 _LAZY = (FunctionType, MethodType, BuiltinMethodType, partial)
@@ -47,7 +48,7 @@ class Field(Generic[T]):
         try:
             if type(value) not in _PLAIN:
                 value = _frozen(value() if isinstance(value, _LAZY) else value)
-            vars(event)[self._name] = value  # from now on, that hides this descriptor
+            event.__dict__[self._name] = value  # from now on, that hides this descriptor
         except Exception as error:
             raise FieldFailed(self._name) from error
         return value  # type: ignore[no-any-return]
@@ -89,7 +90,15 @@ class Event:
     def __init__(self, **fields: Any) -> None:
         if not self._fields.issuperset(fields):
             raise TypeError(_misspelt(type(self), next(name for name in fields if name not in self._fields)))
-        vars(self)["_given"] = fields
+        self.__dict__["_given"] = fields
+
+    @classmethod
+    def unchecked(cls: type[E], fields: dict[str, Any], **plain: Any) -> E:
+        """Make one at less cost, from names that are known to be right. The `plain` values need no working out."""
+        event = object.__new__(cls)
+        fields.update(plain)
+        event.__dict__.update(plain, _given=fields)
+        return event
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -449,18 +458,13 @@ class Step(Event):
     """The update is still to come, and every rank can leave it out."""
     scaled: Field[bool] = Field(False)
     """A loss scaler is on, which skips steps while it looks for its scale."""
+    sound_at: Field[float] = Field(0.0)
+    """The time.time() of the latest sound step that no check has wanted."""
     log_prob_gap: Field[float | None] = Field()
     absolute_gap: Field[float | None] = Field()
     """Both are those of the latest EngineGap."""
 
     parts = ("steps",)
-
-    @classmethod
-    def of_numbers(cls, numbers: dict[str, Any], others: Mapping[str, Any]) -> "Step":
-        """Make one at less cost, from right names. The `numbers` are plain values, and need no working out."""
-        step = object.__new__(cls)
-        step.__dict__.update(numbers, _given={**numbers, **others})
-        return step
 
 
 class EngineGap(Event):

@@ -18,7 +18,7 @@ HEALTHY = {
     "neat packing": command("sft", neat_packing=True),
     "its own loss": command("sft", use_dft_loss=True),
     "loss on the prompt": command("sft", train_on_prompt=True, disable_shuffling=True),
-    "a stream": command("dpo", streaming=True, max_steps=12, buffer_size=8),
+    "a stream": command("dpo", streaming=True, max_steps=12, buffer_size=8, dataloader_num_workers=1),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from rlguard.core import own_rules, plugins, settings, signals
 from rlguard.core.channel import Channel
 from rlguard.core.run_state import RunState
-from rlguard.events import Event, FieldFailed
+from rlguard.events import Event, FieldFailed, Step
 from rlguard.output import log, record
 from rlguard.rules import catalogue
 from rlguard.rules.base import Check, Fault, Rule, Verified, Withdrawn
@@ -19,17 +19,33 @@ def rules_on(events: Iterable[type[Event]]) -> list[Rule]:
     return [check.rule for check in catalogue.CHECKS if check.event in events]
 
 
-def that_apply_to(event: Event, active: settings.Settings) -> list[Check]:
-    """Return the checks that are on, have not failed, and get all the fields that they need."""
-    kind, given, circumstances = type(event), event._given.keys(), (active, catalogue.CHECKS, own_rules.edition)
-    if kind not in _chosen or _chosen[kind][0] != circumstances:
-        known = [*(each for each in catalogue.CHECKS if each.event is kind), *own_rules.checks_of(kind)]
-        _chosen[kind] = circumstances, [each for each in known if active.is_on(each.rule.name)]
-    return [check for check in _chosen[kind][1] if given >= check.needs and not check.failure]
+def on(kind: type[Event], active: settings.Settings) -> list[Check]:
+    """Return the checks of this kind of event whose rules are on."""
+    circumstances = (active, catalogue.CHECKS, own_rules.edition)
+    if (known := _chosen.get(kind)) is None or known[0] != circumstances:
+        declared = [*(each for each in catalogue.CHECKS if each.event is kind), *own_rules.checks_of(kind)]
+        known = _chosen[kind] = circumstances, [each for each in declared if active.is_on(each.rule.name)]
+    return known[1]
+
+
+def want_every_step() -> bool:
+    """Return False if each check of a Step is only after faults, so that a further sound one need not be made."""
+    active = settings.active
+    if active is None or active is not plugins.loaded_under:
+        return True
+    for check in on(Step, active):  # noqa: SIM110 (a generator would slow a small model)
+        if not check.only_faults:
+            return True
+    return False
 
 
 def run(check: Check, event: Event, state: RunState) -> Sequence[Fault | Verified | Withdrawn]:
-    """Return what the check finds, and count the event's part of the run as checked."""
+    """Return what the check finds, and count the event's part of the run as checked.
+
+    A check that has failed, or lacks a field that it needs, stands aside.
+    """
+    if check.failure or not event._given.keys() >= check.needs:
+        return ()
     try:
         if check.remembers is None:
             found = list(check.find(event))

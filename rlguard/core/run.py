@@ -45,12 +45,12 @@ class Run(RunState):
             plugins.load(self.channel)
         if active.max_loss and (rows := getattr(event, "rows", None)):
             limits.enforce(rows, active, policy.Scene(place, self, event))
-        if type(event) is EngineGap and own_rules.checks_of(Step):
+        if (kind := type(event)) is EngineGap and own_rules.checks_of(Step):
             self.notes.post(_GAP, {name: getattr(event, name) for name in EngineGap.MEASURES})
         elif type(event) is Dataset:
             self.census.see(event)
         repaired = False
-        for check in checks.that_apply_to(event, active):
+        for check in checks.on(kind, active):
             for found in checks.run(check, event, self):
                 if isinstance(found, Verified):
                     record.write("verified", run=self.number, rule=check.rule.name, text=found.text, scope=found.scope)

@@ -21,10 +21,14 @@ class _Process:
 
 
 _own = _Process()
+has_counted = False
+"""It is False for as long as this process has had no finding that counts."""
 
 
 def count(rule: str, times: int, alike: bool, run: RunState) -> None:
     """Count a finding. It is `alike` if every rank has this finding, so that it counts once."""
+    global has_counted
+    has_counted = True
     for counts in (run.counts, _own.counts):
         (counts.alike if alike else counts.apart)[rule] += times
     share(run.channel)
@@ -55,8 +59,8 @@ def metrics(channel: Channel) -> dict[str, int]:
 
 
 def reset(forked: bool = False) -> None:
-    global _own
-    _own = _Process(forked)
+    global _own, has_counted
+    _own, has_counted = _Process(forked), False
 
 
 def share(channel: Channel) -> None:

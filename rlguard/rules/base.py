@@ -35,13 +35,15 @@ class Rule:
         *,
         needs: Iterable[str] = (),
         first: bool = False,
+        only_faults: bool = False,
     ) -> "Callable[[Find], Check]":
         """Declares a function as this rule's check of every such event, in every framework.
 
         It gets the event, and with `remembers` also an object made by that function, one for each run. With `needs`,
         it gets only events that have those fields. A check that may explain another's fault goes `first`.
+        One that is after `only_faults` can do without a sound Step that follows another.
         """
-        return lambda find: Check(self, event, find, remembers, frozenset(needs), first)
+        return lambda find: Check(self, event, find, remembers, frozenset(needs), first, only_faults)
 
 
 class Symptom(enum.Enum):
@@ -149,6 +151,7 @@ class Check:
     remembers: Callable[[], Any] | None = None
     needs: frozenset[str] = frozenset()
     first: bool = False
+    only_faults: bool = False
     failure: str = ""
     """Why it has stood down in this process."""
 

@@ -4,6 +4,7 @@ Every rank makes the same calls, and what decides on a look is the same on all o
 """
 
 import math
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 from rlguard.adapters.torch import _weights
 from rlguard.adapters.torch._rates import Rates
 from rlguard.adapters.torch._tensors import Look, Tensors
+from rlguard.core import checks
 from rlguard.core.channel import Channel
 from rlguard.core.owned import Owned
 from rlguard.core.run import NO_REMEDIES, Remedies, Run
@@ -64,6 +66,7 @@ class Progress:
         self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
         self._any_gradient: bool | None = None
         self._bad_update = self._due = self._moved = False
+        self._was_sound, self._sound_at = False, 0.0
         self._vain_waits = 0
         self._sample: _weights.Sample | None = None
         self._kept: Any = None
@@ -88,7 +91,12 @@ class Progress:
             return False
         self.losses.clear()
         self._rates.note(self._basic())
-        self._emit_step(self._steps + 1, norm, sum(losses) if losses else None, {"skipped": False})
+        is_sound = math.isfinite(loss := sum(losses))
+        if is_sound and self._was_sound and not checks.want_every_step():
+            self._sound_at = time.time()
+        else:
+            self._emit_step(self._steps + 1, norm, loss if losses else None, {"skipped": False})
+            self._was_sound = is_sound
         self.count(norm, skipped=False)
         return True
 
@@ -233,12 +241,12 @@ class Progress:
         more: dict[str, Any],
         remedies: Remedies = NO_REMEDIES,
     ) -> bool:
-        run = self._run
+        run, self._was_sound = self._run, False
         if self._step_of:
             run.step = self._step_of()
         fields = {"step": run.step, "role": self._role, "number": number, "gradient_norm": norm, "loss": loss}
-        fields["learning_rate"] = self._rates.now
-        return run.emit(Step.of_numbers(fields, run.latest_gap | more), self._place, remedies)
+        fields.update(learning_rate=self._rates.now, sound_at=self._sound_at)
+        return run.emit(Step.unchecked(run.latest_gap | more, **fields), self._place, remedies)
 
     def _emit_weights(self, occasion: str, own: Look, **fields: Any) -> None:
         weights = Weights(

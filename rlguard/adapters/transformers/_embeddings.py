@@ -76,7 +76,9 @@ class LateIds:
 
     def see(self, batch: Any) -> None:
         """Keep the batch. Of a mapping, only the ids are kept."""
-        if hasattr(batch, "keys"):
+        if type(batch) is dict and "input_ids" in batch:
+            batch = [batch["input_ids"]]
+        elif type(batch) is not list and hasattr(batch, "keys"):
             batch = [batch[name] for name in batch.keys() if "input_ids" in str(name)]  # noqa: SIM118
         self._batches.append(batch)
 

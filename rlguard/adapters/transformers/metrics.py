@@ -20,7 +20,7 @@ def training(call: Call) -> HookBody:
 
 
 def _nothing_to_add(_: object, outer: Any) -> bool:
-    return bool(outer.notes["alone"]) and not dashboard.has_own_counts()
+    return bool(outer.notes["alone"]) and not dashboard.has_counted
 
 
 @training.also("transformers.trainer:Trainer.log", reads=["logs"], inner=True, fast_path=_nothing_to_add)

@@ -36,7 +36,13 @@ class _Loading:
             self._keys = _keys_of_ids(batches[0])
         if keys := self._keys:
             try:
-                position.memory.tokens[UPDATING] = max([sum([each[key].numel() for key in keys]) for each in batches])
+                largest = 0
+                for batch in batches:
+                    tokens = 0
+                    for key in keys:
+                        tokens += batch[key].numel()
+                    largest = max(largest, tokens)
+                position.memory.tokens[UPDATING] = largest
             except (KeyError, TypeError, AttributeError, ValueError) as error:  # the batches differ in form
                 signals.pass_on(error)
                 position.memory.tokens.pop(UPDATING, None)

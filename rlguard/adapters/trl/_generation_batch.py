@@ -86,8 +86,8 @@ class GenerationBatch:
             "stop_reasons": self._stop_reasons,
             "source_rows": self._source_rows,
             "names": self._names,
-            "scales_each_function": self._scales_each_function,
-            "kl_in_reward": hasattr(trainer, "normalize_advantages") and bool(trainer.beta),
+            "scales_each_function": lambda: self._scales_each_function,
+            "kl_in_reward": lambda: hasattr(trainer, "normalize_advantages") and bool(trainer.beta),
         }
 
     @property
@@ -103,8 +103,6 @@ class GenerationBatch:
         return {"hidden": self._hidden} | _scores.for_dead_rewards(self.trainer, len(self._weights))
 
     def all_masked(self) -> bool:
-        if not self.trainer.mask_truncated_completions:
-            return False
         return self._stop_reasons() is not None and self._has_trls_advantages
 
     def baseline(self) -> Baseline:

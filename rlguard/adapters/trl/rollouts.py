@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.torch import _gap
@@ -106,12 +105,10 @@ def _announce(call: Call, batch: GenerationBatch) -> None:
         reason = f"its {GENERATE} makes rewards in a way that rlguard cannot read"
         call.run.coverage.cannot_watch(type(trainer), reason, "rewards")
         return
-    fields: dict[str, Any] = (batch.announced or batch.fields()) | {
-        "baseline": batch.baseline,
-        "advantages": batch.advantages,
-        "users_code": lambda: _origin.users_code(trainer, *_what_comes_later(call)),
-        "held_back": lambda: _origin.tools_code(trainer, *_what_comes_later(call)),
-    }
+    fields = dict(batch.announced) if batch.announced else batch.fields()
+    fields["baseline"], fields["advantages"] = batch.baseline, batch.advantages
+    fields["users_code"] = lambda: _origin.users_code(trainer, *_what_comes_later(call))
+    fields["held_back"] = lambda: _origin.tools_code(trainer, *_what_comes_later(call))
     zero = {Remedy.ZERO: batch.zero}
     # After a sound batch of training, another has nothing to show or to clear.
     memory, sound = call.notes["memory"], not batch.announced and math.isfinite(sum(fields["rewards"]))
@@ -121,7 +118,8 @@ def _announce(call: Call, batch: GenerationBatch) -> None:
     if needed and not batch.announced:
         call.emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
     if batch.training:
-        call.emit(Rollouts(**fields, **batch.for_dead_rewards(), all_masked=batch.all_masked), zero)
+        fields.update(batch.for_dead_rewards(), all_masked=trainer.mask_truncated_completions and batch.all_masked)
+        call.emit(Rollouts.unchecked(fields, rewards=fields["rewards"], groups=fields["groups"]), zero)
 
 
 def _what_comes_later(call: Call) -> tuple[str, ...]:

@@ -49,7 +49,8 @@ class MemoryTrail:
                 self.fitted[phase] = tokens
 
     def step_has_ended(self, now: float) -> None:
-        self.batch_has_fitted()
+        if self.tokens != self.fitted:
+            self.batch_has_fitted()
         self._steps += 1
         if self._steps > _EVERY_STEP_UNTIL and now - self._read_at < 1:
             return

@@ -29,12 +29,12 @@ class _Durations:
 
     def __init__(self, first: float) -> None:
         self.recent = deque([first], maxlen=_KEPT)
-        self.longest, self._is_first = first, True
+        self.longest, self.is_first = first, True
 
     def add(self, seconds: float) -> None:
-        if self._is_first:
+        if self.is_first:
             self.recent.clear()
-            self.longest, self._is_first = seconds, False
+            self.longest, self.is_first = seconds, False
         elif seconds > self.longest:
             self.longest = seconds
         self.recent.append(seconds)
@@ -105,8 +105,10 @@ class Position:
         history, self.had_a_new_phase, self.failed_in = self._history, False, None
         spent, self._spent = self._spent, {}
         for phase, seconds in spent.items() if self.has_started else ():
-            if phase in history:
-                history[phase].add(seconds)
+            if (known := history.get(phase)) and seconds <= known.longest and not known.is_first:
+                known.recent.append(seconds)
+            elif known:
+                known.add(seconds)
             elif len(history) < _MOST_PHASES:
                 history[phase], self.had_a_new_phase = _Durations(seconds), True
         if self.has_started:

@@ -25,7 +25,7 @@ class BadSteps:
     sound_at: float = 0.0
 
 
-@RULE.on(Step, remembers=dict, needs=["gradient_norm"])
+@RULE.on(Step, remembers=dict, needs=["gradient_norm"], only_faults=True)
 def check(step: Step, streaks: dict[str, BadSteps]) -> Iterator[Fault]:
     norm, loss = step.gradient_norm, step.loss
     if norm is None:
@@ -33,6 +33,7 @@ def check(step: Step, streaks: dict[str, BadSteps]) -> Iterator[Fault]:
     if step.role not in streaks or step.number == 1:  # a trainer may train again, as in a search
         streaks[step.role] = BadSteps()
     streak, bad_loss = streaks[step.role], loss is not None and not math.isfinite(loss)
+    streak.sound_at = max(streak.sound_at, step.sound_at)
     if math.isfinite(norm) or step.gradient == "sound":
         streak.length, streak.sound_at = 0, time.time()
         if math.isinf(norm):

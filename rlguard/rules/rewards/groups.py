@@ -38,9 +38,10 @@ def _tied_in_each_function(rollouts: Rollouts, rows: list[int]) -> bool:
 def starts_with_a_signal(rollouts: Rollouts) -> bool:
     """Say whether all rewards are finite, and those of the first group differ."""
     rewards, ids = rollouts.rewards, rollouts.groups
-    return math.isfinite(sum(rewards)) and any(
-        reward != rewards[0] and group == ids[0] for reward, group in zip(rewards, ids, strict=True)
-    )
+    for reward, group in zip(rewards, ids, strict=True):
+        if reward != rewards[0] and group == ids[0]:
+            return math.isfinite(sum(rewards))
+    return False
 
 
 def non_finite_rows(rollouts: Rollouts) -> list[int]:
