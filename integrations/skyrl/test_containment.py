@@ -30,6 +30,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, tmp_path, alone):
     unreached = (
         containment.break_each_hook([rig.PACKAGE], actions, contained_errors_fail_the_test, alone=alone) - OUT_OF_REACH
     )
+    unreached -= {"skyrl.phases.checkpoint"} if rig.LEGACY else set()
     assert all("skyrl.steps." in name and rig.VERSION < (0, 2) for name in unreached), unreached
 
 

@@ -5,11 +5,11 @@ import sys
 
 import torch.distributed
 
-from integrations import mishaps, proof
+from integrations import mishaps
 from integrations.trl import rig
 
 if __name__ == "__main__":
-    proof.model_folder()  # once the ranks have met, only the first would save it
+    rig.load("CausalLM")  # once the ranks have met, only the first would save it
     # On a CPU, accelerate does not pass ddp_timeout on.
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(sys.argv[2])))
     options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
