@@ -21,6 +21,7 @@ QUESTIONS = {
     "Learning: does the model really change?": "non-finite-step frozen-weights lost-update lost-gradient "
     "policy-mismatch shared-reference",
     "Lifecycle: does the job go on, and end properly?": "stalled out-of-memory",
+    "Checkpoints: is what was trained saved, and does a resume continue it?": "bad-checkpoint unsaved-steps bad-resume",
 }
 assert sorted(" ".join(QUESTIONS.values()).split()) == sorted(RULES), "each rule answers one question"
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 E = TypeVar("E", bound="Event")
-Part = Literal["datasets", "batches", "generation", "rewards", "steps"]
+Part = Literal["datasets", "batches", "generation", "rewards", "steps", "checkpoints"]
 """A run consists of some of these parts. Each counts as watched once a rule has checked an event of it."""
 _LAZY = (FunctionType, MethodType, BuiltinMethodType, partial)
 """Not everything callable, as a model or a tokenizer is."""
@@ -575,6 +575,85 @@ class OutOfMemory(Event):
     """After some numbers of steps, that number and the bytes that were in use on the device."""
     is_retried: Field[bool] = Field(False)
     """The framework catches the exception, and goes on with a smaller batch."""
+
+
+class SavePlan(Event):
+    """When the framework's own command saves, where no script can save afterwards."""
+
+    last_step: Field[int] = Field()
+    """That at which the epochs end."""
+    planned_steps: Field[int] = Field()
+    """The framework makes its last save at this step, if it gets there."""
+    save_every: Field[int | None] = Field()
+    resumed_step: Field[int] = Field(0)
+
+
+class Checkpoint(Event):
+    """What loading a folder in the usual way would give, beside the trained model. Tensors go by their names."""
+
+    name: Field[str] = Field("")
+    """That of the folder. It is empty before the first step, where a loss can be foreseen."""
+    role: Field[str] = Field("")
+    trained: Field[int | None] = Field()
+    """How many trained tensors were looked for. None if only the files were checked."""
+    files: Field[int] = Field(0)
+    torn: Field[Sequence[str]] = Field(())
+    """The files that are cut short, or that an index names and the folder lacks."""
+    is_empty: Field[bool] = Field(False)
+    """It holds no tensor at all."""
+    is_an_adapter: Field[bool] = Field(False)
+    missing: Field[Sequence[str]] = Field(())
+    misnamed: Field[Sequence[str]] = Field(())
+    """These are saved under a name that the loader will not ask for."""
+    partial: Field[Sequence[str]] = Field(())
+    """These are saved with fewer values than they have."""
+    stale: Field[Sequence[str]] = Field(())
+    """Most of a sample of the tensors have other values in the file, and these are they."""
+    embedding_rows: Field[tuple[int, int] | None] = Field()
+    """How many the model has and how many a loaded one would have, if tokens lie between the two."""
+    is_untied: Field[bool] = Field(False)
+    """The output layer has values of its own, and loading would replace them with the embedding's."""
+    unsound_ranks: Field[int] = Field(0)
+    """How many other ranks have found fault with their own parts."""
+    last_sound: Field[str] = Field("")
+    """The name of an earlier checkpoint that rotation may be kept from."""
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return ("checkpoints",) if self.name else ()
+
+
+class Resume(Event):
+    """A run goes on from a checkpoint. Each place gives the fields that show there."""
+
+    name: Field[str] = Field("")
+    torn: Field[Sequence[str]] = Field(())
+    newest_whole: Field[str] = Field("")
+    """The path of the newest checkpoint beside it that has no torn file."""
+    not_loaded: Field[Sequence[str]] = Field(())
+    """The trained tensors that have not got their values from it."""
+    trained: Field[int] = Field(0)
+    unused_name: Field[str] = Field("")
+    """That of a tensor in the file for which the model has no place."""
+    was_not_found: Field[bool] = Field(False)
+    """The framework has found nothing to load, and the folder holds checkpoints."""
+    is_not_read: Field[bool] = Field(False)
+    """The user has named it in a setting that the trainer does not read."""
+    asked_rate: Field[float | None] = Field()
+    used_rate: Field[float | None] = Field()
+    """Both are base rates, which the schedule scales."""
+    lacks_optimizer: Field[bool] = Field(False)
+    skipped_rows: Field[int] = Field(0)
+    repeated_rows: Field[int] = Field(0)
+    is_estimated: Field[bool] = Field(False)
+    """Those numbers are the expected ones, as the rows come in a new random order."""
+    why_elsewhere: Field[Reason] = Field()
+    """Why the run has another place in the data."""
+    resumed_step: Field[int] = Field(0)
+    last_step: Field[int | None] = Field()
+    """That of the run as it is now set up."""
+    was_finished: Field[bool] = Field(False)
+    """The checkpoint is the last one of a run with that same end."""
 
 
 def _misspelt(kind: type[Event], name: str) -> str:

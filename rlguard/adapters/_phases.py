@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from rlguard.adapters import _shelf
 from rlguard.adapters.torch._gpu import CudaGauge
 from rlguard.core import signals
 from rlguard.core.lifecycle import following
@@ -81,9 +82,15 @@ def visit_at_any_time(call: Call, run: Run, place: str, phase: str, then: Callab
         call.afterwards(functools.partial(following.end, watch))
 
 
-def has_saved(run: Run, step: int, path: str) -> None:
-    """A run whose saves end in the background has no checkpoint that is known to be complete."""
-    if run.position.checkpoint and (watch := following.watch_of(run)):
+def has_saved(call: Call, step: int, path: str, *, is_checked_here: bool | None = False) -> None:
+    """Note a complete save. It is checked in this process, in any other, or with None not for this rank to say.
+
+    A run whose saves end in the background has no checkpoint that is known to be complete.
+    """
+    run = call.notes["run"]
+    if is_checked_here is not None:
+        call.begins(call.notes["trainer"], "checkpoints", in_this_process=is_checked_here)
+    if run.position.checkpoint and (watch := following.watch_of(run)) and not _shelf.is_unsound(run.channel, path):
         run.position.checkpoint = step, path
         watch.beat()
 

@@ -13,6 +13,7 @@ _UNSEEN: dict[Part, str] = {
     "generation": "no rule has seen what it generates",
     "rewards": "no rule has seen its rewards",
     "steps": "no rule has seen an optimizer step",
+    "checkpoints": "rlguard has not read what it saves",
 }
 Wrap = Callable[[type], None]
 _guarded: "weakref.WeakKeyDictionary[type, dict[Binding, Wrap]]" = weakref.WeakKeyDictionary()

@@ -75,8 +75,8 @@ def phase(call: Call) -> None:
 @fit.also(f"{_STRATEGY}.save_ckpt", reads=["save_dir", "tag"], inner=True)
 def checkpoint(call: Call) -> None:
     if (position := _phases.position_above(call)) and call.outer and call.outer.target.function_name == "fit":
-        path, run = os.path.abspath(os.path.join(call["save_dir"], call["tag"] or "")), call.notes["run"]
-        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(run, position.step or 0, path))
+        path = os.path.abspath(os.path.join(call["save_dir"], call["tag"] or ""))
+        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, position.step or 0, path))
 
 
 @fit.also(f"{_STRATEGY}.save_model")
@@ -137,7 +137,7 @@ def weights_are_sent(call: Call) -> None:
 def step_ends(call: Call) -> None:
     if not (position := _phases.position_above(call)):
         return
-    args, step, run = call.instance.args, call["global_step"], call.notes["run"]
+    args, step = call.instance.args, call["global_step"]
     saves = step % value(args, "ckpt.save_steps") == 0
     if saves:
         position.enter(SAVING)
@@ -147,7 +147,7 @@ def step_ends(call: Call) -> None:
     def has_ended(error: BaseException | None) -> None:
         if error is None:
             if saves and (value(args, "ckpt.save_hf") or not value(args, "ckpt.disable_ds")):
-                _phases.has_saved(run, step, os.path.abspath(path))
+                _phases.has_saved(call, step, os.path.abspath(path))
             is_async = call.target.class_name == "TrainingActor"
             position.enter(GENERATING if is_async else UPDATING, step + is_async)
 

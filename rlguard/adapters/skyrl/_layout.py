@@ -9,6 +9,10 @@ from rlguard.patch.targets import Target
 PACKAGES = ("skyrl", "skyrl_train")
 REWARD_SOURCE = "the environment's step() or the generator"
 ENGINE = "the inference engine or the generator"
+RESUMES = {
+    "start_from_weights": "give an export of that run as trainer.policy.model.path, and set trainer.resume_mode=none",
+    "more_steps": "trainer.epochs",
+}
 
 
 def both(path: str, skyrl_train_since: str = "0.3") -> tuple[Target, Target]:

@@ -58,10 +58,10 @@ def evaluation(call: Call) -> None:
 )
 def checkpoint(call: Call) -> None:
     if position := _phases.position_above(call):
-        run, step, settings = call.notes["run"], call.instance.global_step, call.instance.cfg
+        step, settings = call.instance.global_step, call.instance.cfg
         folder = str(getattr(settings, "trainer", settings).ckpt_path)
         path = os.path.join(folder if "://" in folder else os.path.abspath(folder), f"global_step_{step}")
-        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(run, step, path))
+        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, step, path))
 
 
 @train.also(*(_embeddings.loader(package) for package in ("skyrl", "skyrl_train")), inner=True)

@@ -56,6 +56,8 @@ class Progress:
         self.optimizer = weakref.ref(optimizer)
         self.losses: deque[Any] = deque(maxlen=4096)
         """Those of this step's micro-batches, as the parts of a sum."""
+        self.changed_buffers: Sequence[str] = ()
+        """As of the latest look."""
         self.on_step: Callable[[], None] | None = None
         self._pieces = [
             weakref.ref(each) for each in (model if isinstance(model, list) else [model]) if each is not None
@@ -162,6 +164,7 @@ class Progress:
     def look(self, occasion: str, *, urgent: bool = False) -> bool | None:
         """Look at the weights together with the other ranks. Return whether they are finite, if that is known."""
         own = self._tensors.look(self.optimizer(), self._model())
+        self.changed_buffers = own.changed_buffers
         along, whole = (0.0, 0.0) if self._kept is None else self._kept.tolist()
         share = along / whole if whole else math.nan
         kept = [round(max(share, 0) * _MILLION), 1] if math.isfinite(share) else [0, 0]
@@ -189,6 +192,7 @@ class Progress:
     def look_alone(self, occasion: str, model: Any = None) -> None:
         """Look in a call that other ranks may not make. A sound part of the model alone gives no event."""
         own = self._tensors.look(self.optimizer(), self._model() if model is None else model)
+        self.changed_buffers = own.changed_buffers
         if own.ruined is not None:
             at_start = not self._tensors.ruined_at_start
             self._emit_weights(

@@ -35,3 +35,17 @@ def _highest(groups: Any, key: str) -> float | None:
         if isinstance(rate := group.get(key), (float, int)) and (highest is None or rate > highest):
             highest = rate
     return highest
+
+
+def bases(optimizer: Any, scheduler: Any) -> list[float]:
+    """Return each group's rate as the user has set it. A schedule's own decay leaves that as it is."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it
+    in_groups = [group.get("initial_lr") for group in getattr(optimizer, "param_groups", ())]
+    rates = getattr(scheduler, "base_lrs", None) or in_groups
+    return list(rates) if all(isinstance(each, (int, float)) for each in rates) else []
+
+
+def changed(asked: list[float], used: list[float]) -> dict[str, float]:
+    """Return the fields of a Resume, for the first group whose rate a load has replaced."""
+    pairs = zip(asked, used, strict=True) if len(asked) == len(used) else ()
+    return next(({"asked_rate": before, "used_rate": after} for before, after in pairs if before != after), {})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlguard.adapters.torch import _weights
@@ -22,6 +22,8 @@ class Look:
     """How many of those had been read before."""
     unreadable: int = 0
     """Of the optimizer's tensors."""
+    changed_buffers: list[str] = field(default_factory=list)
+    """Such as the running statistics of a BatchNorm."""
 
 
 class _Tensor(NamedTuple):
@@ -47,7 +49,7 @@ class Tensors:
             if part is not None and part.numel():
                 # FSDP shows a shard and the whole tensor under one name.
                 tensors.append(_Tensor((key, part.shape, part.dtype), name, part, is_trained))
-        parts = [each.part for each in tensors]
+        parts, buffers = [each.part for each in tensors], _buffer_names(model)
         if any(each.is_cpu for each in parts):
             _wait_for_copies()
         for each, checksum, size in zip(tensors, _weights.checksums(parts), _weights.extremes(parts), strict=True):
@@ -55,6 +57,8 @@ class Tensors:
             found.compared += each.is_trained and each.key in self._first
             first_checksum, first_size = self._first.setdefault(each.key, (checksum, size))
             found.moved |= each.is_trained and checksum != first_checksum
+            if checksum != first_checksum and each.name in buffers:
+                found.changed_buffers.append(each.name)
             # A model may have a constant infinity, as a mask does.
             if math.isnan(size) or (math.isinf(size) and not math.isinf(first_size)):
                 found.ruined = found.ruined or each.name
@@ -88,6 +92,11 @@ def _saved_by(model: Any) -> Iterator[tuple[str, Any]]:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 yield f"{prefix}.{name}".lstrip("."), buffer
+
+
+def _buffer_names(model: Any) -> set[str]:
+    first = model[0] if isinstance(model, list) and model else model
+    return {name for name, _ in first.named_buffers()} if hasattr(first, "named_buffers") else set()
 
 
 def _is_quantised(module: Any) -> bool:

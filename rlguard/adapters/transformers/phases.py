@@ -119,11 +119,13 @@ def evaluation_batch(call: Call) -> None:
 @train.also(f"{_TRAINER}._save_checkpoint", reads=["trial"], inner=True, subclasses=True)
 def checkpoint(call: Call) -> None:
     trainer, run = call.instance, call.run_of(call.instance)
+    call.notes.update(run=run, trainer=trainer)
     trial, step = call.keyword("trial") or next(iter(call.arguments[2:]), None), trainer.state.global_step
 
     def note_path() -> None:
         folder = trainer.args.output_dir if trial is None else trainer._get_output_dir(trial=trial)
-        _phases.has_saved(run, step, os.path.abspath(os.path.join(folder, f"checkpoint-{step}")))
+        path = os.path.abspath(os.path.join(folder, f"checkpoint-{step}"))
+        _phases.has_saved(call, step, path, is_checked_here=trainer.args.should_save or None)
 
     _phases.visit(call, run.position, SAVING, note_path)
 

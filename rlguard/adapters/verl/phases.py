@@ -164,8 +164,8 @@ def optimizer_step(call: Call) -> None:
 
 def _save(call: Call, folder: str, step: int) -> None:
     if position := _phases.position_above(call):
-        path, run = os.path.abspath(os.path.join(folder, f"global_step_{step}")), call.notes["run"]
-        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(run, step, path))
+        path = os.path.abspath(os.path.join(folder, f"global_step_{step}"))
+        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, step, path))
 
 
 def _has_saves_in_sight(trainer: Any) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlguard.adapters import _callers
+from rlguard.adapters.torch import _loader_state
 from rlguard.adapters.verl import _sft, _trainer
 from rlguard.patch import wrappers
 from rlguard.patch.guard import ATTEMPT, NOT_OURS, Call, HookBody, Target, guard, instance
@@ -37,7 +38,7 @@ def loader_state(call: Call) -> HookBody:
     if not step:
         yield NOT_OURS
     state, per_epoch = call["state_dict"], len(call.instance)
-    if not per_epoch or step % per_epoch or state.get("_iterator_finished") or _batches_served(state) != per_epoch:
+    if not _loader_state.is_used_up(state, step, per_epoch):
         return
     settings = _trainer.setting(_trainer.config_above(call), "trainer")
     ends = [
@@ -60,9 +61,3 @@ def _resumed_step(call: Call) -> int:
     if loop and "current_epoch" in loop[0].co_varnames and "train_dataloader" in loop[0].co_names:
         return getattr(owner, "global_steps", 0)
     return 0
-
-
-def _batches_served(state: dict[str, Any]) -> Any:
-    if "_snapshot" in state:  # the loader has workers
-        return state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"]
-    return state.get("_num_yielded")

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from rlguard.events import Setup
+from rlguard.events import Resume, Setup
 from rlguard.rules.base import Fault, Rule, counted
 from rlguard.rules.repairs import Plan, Repair
 
@@ -15,6 +15,20 @@ def check(setup: Setup) -> Iterator[Fault]:
         yield check_rows(setup.dataset_size, needed, setting) or took_none(
             f"the complete micro-batches of the whole run hold fewer than {setup.batch_size} samples",
             f"lower {setting}, or add data",
+        )
+
+
+@RULE.on(Resume, needs=["resumed_step", "last_step"])
+def check_resume(resume: Resume) -> Iterator[Fault]:
+    if resume.last_step is not None and resume.resumed_step >= resume.last_step and not resume.was_finished:
+        afresh, more = (resume.names.get(key, "") for key in ("start_from_weights", "more_steps"))
+        yield Fault(
+            RULE,
+            what=f"the run resumes after step {resume.resumed_step}, and has no step left",
+            cause=f"with the present data and settings, training ends at step {resume.last_step}",
+            fix=f"to train on from its weights, {afresh}; or raise {more}",
+            on_every_rank=True,
+            variant="past the end",
         )
 
 
