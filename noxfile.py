@@ -100,6 +100,7 @@ def bench(session, name):
     session.run("python", "-m", f"integrations.benchmarks.{release.framework}_cost", *session.posargs)
     if release.framework == "openrlhf":
         session.run("python", "-m", "integrations.benchmarks.check_cost", *session.posargs)
+        session.run("python", "-m", "integrations.benchmarks.save_cost")
 
 
 @nox.session

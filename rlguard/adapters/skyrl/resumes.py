@@ -26,14 +26,22 @@ def start(call: Call) -> HookBody:
     step, folder = call.result[:2]
     if not step or not (last := trainer.total_training_steps):
         return
-    fields = {"resumed_step": step, "last_step": last, "was_finished": step == last}
-    settings, loader = trainer.cfg.trainer, trainer.train_dataloader
+    settings, loader, state = trainer.cfg.trainer, trainer.train_dataloader, call.notes.get("state")
+    # Some releases count one more step before their last save.
+    is_at_the_end = step == last or (step == last + 1 and (not state or state.get("_iterator_finished")))
+    was_finished = is_at_the_end and not _loader_state.has_another_batch_size(state, loader.batch_size)
+    fields = {"resumed_step": step, "last_step": last, "was_finished": was_finished}
     draws_more = settings.algorithm.dynamic_sampling.type is not None
     if _counts_epochs_by_the_step(trainer) and not draws_more and not getattr(settings, "max_training_steps", None):
         plan = _loader_state.Plan(
-            step, settings.epochs, len(loader.dataset), loader.batch_size, "trainer.train_batch_size"
+            step,
+            settings.epochs,
+            len(loader.dataset),
+            loader.batch_size,
+            "trainer.train_batch_size",
+            ends_with="epochs",
         )
-        fields |= _loader_state.place(call.notes.get("state"), plan)
+        fields |= _loader_state.place(state, plan)
     call.emit(Resume(**fields, name=f"{_shards.PREFIX}{step}", names=RESUMES))
     if call.run.position.checkpoint and not _files.is_remote(folder):
         call.run.position.checkpoint = step, _shards.whole_checkpoint(str(folder))

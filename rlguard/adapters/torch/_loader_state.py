@@ -1,7 +1,7 @@
 """Reads the saved state of torchdata's StatefulDataLoader, and works out what a resumed run makes of it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rlguard.events import Reason
 
@@ -29,29 +29,34 @@ class Plan:
     setting: str
     """The name of the batch size."""
     loaders: int = 1
-    counts_only_steps: bool = False
-    """It starts the loader again for as long as it has steps left, and does not count the epochs."""
+    ends_with: Literal["steps", "epochs", "either"] = "either"
+    """The loop ends when it has run out of these."""
+
+
+def has_another_batch_size(state: dict[str, Any] | None, batch_size: int | None) -> bool:
+    return state is not None and batch_size is not None and _batch_size(state) not in (None, batch_size)
 
 
 def place(state: dict[str, Any] | None, plan: Plan) -> dict[str, Any]:
-    """Return the fields of a Resume on rows that repeat or are skipped. The state is None if none was loaded."""
+    """Return the fields of a Resume on rows that repeat or are skipped. The state is None if there is none."""
     per_epoch = plan.rows // plan.batch_size
     if not per_epoch or plan.step >= per_epoch * plan.epochs:
         return {}
     if state is None:
         why = Reason("the loader's state was not loaded, so the epoch starts again", "restore the checkpoint's data.pt")
         return {"repeated_rows": plan.step % per_epoch * plan.batch_size * plan.loaders, "why_elsewhere": why}
-    sampler = state.get("_snapshot", {}).get("_main_snapshot", state)
-    samples = (sampler.get("_sampler_iter_state") or {}).get("samples_yielded")
-    if not samples or not sampler.get("_sampler_iter_yielded") or samples % sampler["_sampler_iter_yielded"]:
+    if (old_size := _batch_size(state)) is None:
         return {}
-    old_size, served = samples // sampler["_sampler_iter_yielded"], batches_served(state)
+    served, has_ended = batches_served(state), state.get("_iterator_finished")
     if old_size == plan.batch_size:
-        return _with_another_dataset(served, per_epoch, plan)
-    steps_left = per_epoch * plan.epochs - plan.step
-    if not plan.counts_only_steps:
-        rest = (plan.rows - served * old_size) // plan.batch_size if plan.step % per_epoch else per_epoch
-        steps_left = min(steps_left, rest + (plan.epochs - plan.step // per_epoch - 1) * per_epoch)
+        return {} if has_ended else _with_another_dataset(served, per_epoch, plan)
+    starts_afresh = has_ended or (plan.ends_with != "epochs" and not plan.step % per_epoch)
+    rest = per_epoch if starts_afresh else max(plan.rows - served * old_size, 0) // plan.batch_size
+    left = {
+        "steps": per_epoch * plan.epochs - plan.step,
+        "epochs": rest + (plan.epochs - plan.step // per_epoch - 1) * per_epoch,
+    }
+    steps_left = left.get(plan.ends_with, min(left.values()))
     owed = plan.epochs * (plan.rows - plan.rows % old_size) - plan.step * old_size
     surplus = steps_left * plan.batch_size - owed
     if abs(surplus) < max(plan.rows % plan.batch_size, plan.rows % old_size) * plan.epochs + 1:  # an epoch's remainder
@@ -60,6 +65,15 @@ def place(state: dict[str, Any] | None, plan: Plan) -> dict[str, Any]:
     cause = f"its steps took {old} rows each, and are now counted as if they had taken {new}"
     why = Reason(cause, f"resume with {plan.setting}={old}")
     return {"repeated_rows" if surplus > 0 else "skipped_rows": abs(surplus) * plan.loaders, "why_elsewhere": why}
+
+
+def _batch_size(state: dict[str, Any]) -> int | None:
+    sampler = state.get("_snapshot", {}).get("_main_snapshot", state)
+    samples, batches = (
+        (sampler.get("_sampler_iter_state") or {}).get("samples_yielded"),
+        sampler.get("_sampler_iter_yielded"),
+    )
+    return samples // batches if samples and batches and not samples % batches else None
 
 
 def _with_another_dataset(served: int, per_epoch: int, plan: Plan) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Checks, in the process that runs verl's loop, where a run starts and whether its end will be saved."""
 
+import os
+import pickle
 import re
 from typing import Any
 
@@ -7,6 +9,7 @@ from rlguard.adapters import _callers
 from rlguard.adapters.torch import _loader_state
 from rlguard.adapters.verl import _sft, _trainer
 from rlguard.adapters.verl._names import RESUMES
+from rlguard.core import signals
 from rlguard.events import Resume, SavePlan
 from rlguard.patch import wrappers
 from rlguard.patch.guard import RUN, Call, HookBody, Target, guard
@@ -30,8 +33,10 @@ def start(call: Call) -> HookBody:
     step, planned = (call.result if is_sft else trainer.global_steps) or 0, trainer.total_training_steps
     last = min(planned, (getattr(trainer, "steps_per_epoch", None) or len(loader)) * settings.total_epochs)
     if step:
-        fields = {"resumed_step": step, "last_step": last, "was_finished": step == last} | _place(call, trainer, step)
-        call.emit(Resume(**fields, name=f"global_step_{step}", names=RESUMES))
+        state = call.notes.get("state") or (None if is_sft else _state_on_disk(settings, step))
+        was_finished = step == last and not _loader_state.has_another_batch_size(state, loader.batch_size)
+        fields = {"resumed_step": step, "last_step": last, "was_finished": was_finished}
+        call.emit(Resume(**fields, **_place(call, trainer, step, state), name=f"global_step_{step}", names=RESUMES))
     every = max(getattr(trainer, "save_freq", settings.save_freq), 0)
     if (every or is_sft) and _is_run_by_verls_command(call):
         call.emit(SavePlan(last_step=last, planned_steps=planned, save_every=every, resumed_step=step, names=RESUMES))
@@ -69,7 +74,18 @@ def _is_verls_module(namespace: dict[str, Any]) -> bool:
     return str(getattr(namespace.get("__spec__"), "name", "")).startswith("verl.")
 
 
-def _place(call: Call, trainer: Any, step: int) -> dict[str, Any]:
+def _state_on_disk(settings: Any, step: int) -> dict[str, Any] | None:
+    """verl leaves the file alone if, with the present batch size, the step ends an epoch."""
+    import torch
+
+    folder = os.path.join(settings.default_local_dir, f"global_step_{step}")
+    path = os.path.join(settings.resume_from_path if settings.resume_mode == "resume_path" else folder, "data.pt")
+    with signals.suppress(OSError, pickle.UnpicklingError, RuntimeError):
+        return dict(torch.load(path, weights_only=True))
+    return None
+
+
+def _place(call: Call, trainer: Any, step: int, state: dict[str, Any] | None) -> dict[str, Any]:
     """With a fixed number of steps, a filter or a queue of its own, a step is not a batch of an epoch."""
     config, loader = trainer.config, trainer.train_dataloader
     mode = _trainer.setting(config, "trainer.v1.trainer_mode") if call.target.class_name == "PPOTrainer" else "sync"
@@ -85,5 +101,5 @@ def _place(call: Call, trainer: Any, step: int) -> dict[str, Any]:
     plan = _loader_state.Plan(
         step, config.trainer.total_epochs, len(loader.sampler), loader.batch_size, "data.train_batch_size"
     )
-    plan.loaders, plan.counts_only_steps = loaders, call.target.class_name == "PPOTrainer"
-    return _loader_state.place(call.notes.get("state"), plan)
+    plan.loaders, plan.ends_with = loaders, "steps" if call.target.class_name == "PPOTrainer" else "either"
+    return _loader_state.place(state, plan)
