@@ -46,6 +46,7 @@ def absent(completions, **_):
 """
 """The reward functions of a GRPO run. A case gives the expression that the first one returns."""
 ONE_INFINITY = "[math.inf, *rewards[1:]] if calls == 3 else rewards"
+_SAVES = {"save_strategy": "steps", "save_steps": 6}
 _FILLER = "Let me think. " * 20
 
 
@@ -259,6 +260,22 @@ def prove(command, rule, action, *phrases, also=()):
         assert (guarded.digest, bool(guarded.error)) == (bare.digest, bool(bare.error)), guarded.error
     proof.PROVED.add(rule)
     return bare, guarded
+
+
+def saves_soundly(command, task, **settings):
+    first = command(task, **settings, **_SAVES).run("fix")
+    assert not first.error and not first.findings, (first.error, first.findings)
+    assert "checkpoints" not in first.unwatched and " holds all " in str(first.report["verified"]), first.report
+    return first.folder / "saved" / "checkpoint-6"
+
+
+def assert_saves_and_resumes(command, task, **settings):
+    """A continuation is quiet, and a new rate is named."""
+    settings |= {"resume_from_checkpoint": str(saves_soundly(command, task, **settings))} | _SAVES
+    resumed = command(task, **settings).run("fix")
+    assert not resumed.error and not resumed.findings, (resumed.error, resumed.findings)
+    (finding,) = command(task, **settings, learning_rate=0.0002).run("fix").findings
+    assert "0.0002, and goes on with 0.001" in finding[2]
 
 
 def assert_counts_pairs_without_numbering_them(outcome, pairs):

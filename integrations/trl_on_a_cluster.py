@@ -4,11 +4,14 @@ It needs the newest DeepSpeed and transformers 5.15, so it runs in OpenRLHF's en
 Each case asserts its own outcome. DeepSpeed leaves `autocast` on for the process, so that case comes last.
 """
 
+import copy
 import functools
+import itertools
 import math
 import os
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 sys.path.append(os.path.join(sys.prefix, "vocabularies"))
@@ -20,18 +23,18 @@ import transformers
 import trl
 from datasets import Dataset
 
-from integrations import proof, unstable
+from integrations import proof, spoiling, unstable
 
-FOLDER = sys.argv[1]
+FOLDER, RUNS = sys.argv[1], itertools.count()
 ROWS = Dataset.from_list([{"text": f"Door {number} is on the left of the understanding"} for number in range(32)])
 
 
-def build(model=FOLDER, cls=trl.SFTTrainer, **settings):
+def build(model=FOLDER, cls=trl.SFTTrainer, folder=None, **settings):
     accelerate.state.AcceleratorState._reset_state()  # or it would keep the last trainer's DeepSpeed config
     transformers.set_seed(0)
     defaults = {"bf16": False, "optim": "adamw_torch", "report_to": [], "save_strategy": "no", "loss_type": "nll"}
     defaults |= {"per_device_train_batch_size": 2, "max_steps": 3, "gradient_checkpointing": False}
-    config = trl.SFTConfig(tempfile.mkdtemp(dir=proof.SCRATCH.name), **defaults | settings)
+    config = trl.SFTConfig(str(folder or tempfile.mkdtemp(dir=proof.SCRATCH.name)), **defaults | settings)
     words = transformers.AutoTokenizer.from_pretrained(FOLDER)
     return cls(model, config, train_dataset=ROWS, processing_class=words)
 
@@ -137,6 +140,45 @@ def ulysses():
     assert "partly guarded: __main__.ulysses.<locals>.InPieces: its batches have only shifted labels" in summary, (
         summary
     )
+
+
+def _saves_and_resumes(shard, verified, **settings):
+    """The `shard` of the last checkpoint is then cut short."""
+    rank, saves = int(os.environ["RANK"]), {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    folder = Path(os.environ["SHARED_FOLDER"], f"run-{next(RUNS)}")
+
+    def action(resume=None, **changes):
+        # accelerate shards only on accelerators, so the CPU ranks pass for such.
+        accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
+        with mock.patch.object(accelerate.PartialState, "_reset_state"):
+            trainer = build(folder=folder, **saves | copy.deepcopy(settings) | changes)
+        return None if rank and resume is True else trainer.train(resume).training_loss  # the stop would end rank 1
+
+    summary = proof.summary(action)
+    assert "clean" in summary and (rank or verified in summary), summary
+    proof.untouched(functools.partial(action, f"{folder}/checkpoint-1"))
+    run = proof.guarded(functools.partial(action, f"{folder}/checkpoint-1", learning_rate=1e-7))
+    assert run.rules == ["bad-resume"] and "goes on with 2e-05" in run.findings[0].message, run
+    torch.distributed.barrier()
+    if not rank:
+        spoiling.cut(shard)(folder / "checkpoint-2")
+    torch.distributed.barrier()
+    stop = str(proof.guarded(functools.partial(action, True, max_steps=3)).result)
+    assert rank or ("checkpoint-2 is torn" in stop and "checkpoint-1, as that is the newest whole one" in stop), stop
+
+
+def saves_on_zero_2():
+    _saves_and_resumes("global_step2/mp_rank_00*", "checkpoint-2 holds all 11 trained", deepspeed=on_zero(2))
+
+
+def saves_on_zero_3():
+    _saves_and_resumes("trainer_state.json", "checkpoint-2 has no torn file", deepspeed=on_zero(3))
+
+
+def saves_on_fsdp():
+    for kind, shard in [("SHARDED", "pytorch_model_fsdp_0/__1_0.distcp"), ("FULL", "pytorch_model_fsdp.bin")]:
+        options = {"version": 2, "state_dict_type": f"{kind}_STATE_DICT", "cpu_ram_efficient_loading": False}
+        _saves_and_resumes(shard, "checkpoint-2 holds all 11 trained", fsdp=True, fsdp_config=options)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,11 @@ def test_a_healthy_run_of_grpo():
     tools.untouched(command("grpo"), ("batches", "generation", "rewards", "steps"))
 
 
+@pytest.mark.parametrize(("task", "settings"), [("sft", LORA), ("dpo", {})], ids=["lora", "dpo"])
+def test_saves_and_resumes(task, settings):
+    tools.assert_saves_and_resumes(command, task, **settings)
+
+
 def test_nan_weights_are_not_saved():
     bare, _ = prove(command("sft", weights=tools.nan_weight), "non-finite-step", "raise", "axolotl 0.21.0")
     assert not bare.error and not bare.is_finite

@@ -83,6 +83,16 @@ def test_a_template_of_another_model():
     assert "IndexError" in bare.error
 
 
+@pytest.mark.parametrize(("stage", "tuning"), [("sft", "lora"), *long_tail(("dpo", "full"))])
+def test_saves_and_resumes(stage, tuning):
+    tools.assert_saves_and_resumes(command, stage, finetuning_type=tuning)
+
+
+@pytest.mark.parametrize("tuning", long_tail("full", "lora"))
+def test_a_reward_model_whose_callback_rewrites_each_checkpoint(tuning):
+    tools.saves_soundly(command, "rm", finetuning_type=tuning)
+
+
 def test_own_rules_and_metrics():
     tools.assert_own_rules_and_metrics(command("dpo"))
 

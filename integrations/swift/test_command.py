@@ -36,6 +36,11 @@ def test_distillation_names_its_batches_as_unwatched():
     assert set(tools.untouched(distilling, ["steps"]).unwatched) == {"datasets", "batches"}
 
 
+@pytest.mark.parametrize(("task", "tuning"), [("sft", "full"), ("dpo", "lora"), ("rm", "lora"), ("grpo", "full")])
+def test_saves_and_resumes(task, tuning):
+    tools.assert_saves_and_resumes(command, task, tuner_type=tuning, save_only_model=False)
+
+
 def test_nan_weights_are_not_saved():
     bare, _ = prove(command("sft", weights=tools.nan_weight), "non-finite-step", "raise", "ms-swift 4.6.0")
     assert not bare.error and not bare.is_finite

@@ -61,7 +61,7 @@ def model_is_saved(call: Call) -> HookBody:
 def load(call: Call) -> HookBody:
     engine, folder = call["model"], os.path.abspath(call["load_dir"])
     newest = functools.partial(_files.newest_whole, folder, _PREFIX, _is_whole)
-    if not (tag := call["tag"] or _latest(folder)):
+    if not (tag := call["tag"] or _latest(folder, engine)):
         if any(name.startswith(_PREFIX) and not name.endswith("_hf") for name in _files.listed(folder)):
             call.emit(Resume(was_not_found=True, newest_whole=newest, names=_names()))
         return
@@ -127,8 +127,9 @@ def _spared_in(call: Call, folder: str) -> list[str]:
     return [path for path in _shelf.spared(call.run.channel) if os.path.dirname(path) == os.path.abspath(folder)]
 
 
-def _latest(folder: str) -> str:
-    with signals.suppress(OSError), open(os.path.join(folder, "latest")) as file:
+def _latest(folder: str, engine: Any) -> str:
+    name = "latest_universal" if engine.load_universal_checkpoint() else "latest"
+    with signals.suppress(OSError), open(os.path.join(folder, name)) as file:
         return file.read().strip()
     return ""
 

@@ -49,7 +49,7 @@ def torn_for_a_resume(folder: str, rank: int | None, is_all_here: bool) -> list[
     """Under DeepSpeed and FSDP, the trainer loads their files and not those for `from_pretrained`."""
     weights = []
     if not has_sharded_weights(folder):
-        places = ["", *(name for name in _files.listed(folder) if os.path.isdir(os.path.join(folder, name)))]
+        places = ["", *(name for name in _files.listed(folder) if not name.startswith(PREFIX))]  # those of adapters
         weights = [
             os.path.join(place, name) for place in places for name in _saved_model.files_in(os.path.join(folder, place))
         ]

@@ -125,15 +125,14 @@ def _check_once(call: Call, is_final: bool = True) -> None:
     trainer, path = call.instance, call.notes["path"]
     if call.notes.get("is judged") or not trainer.args.should_save:
         return
-    if not is_final and not os.path.isdir(path):
-        return
-    if not (fields := _inspect(call, trainer, path, quietly=not is_final)):
-        call.notes["is judged"] = is_final
-    elif fields.get("torn") or (is_final and (_shelf.is_sound(fields) or not _has_a_saving_callback(trainer))):
+    may_change = not is_final or _has_a_saving_callback(trainer)
+    fields = _inspect(call, trainer, path, quietly=may_change)
+    call.notes["is judged"] = is_final
+    if fields and (fields.get("torn") or not may_change or (is_final and _shelf.is_sound(fields))):
         call.notes["is judged"] = True
         _judge(call, trainer, path, fields)
-    elif is_final:
-        call.notes["is judged"], call.memory(trainer)["awaits callbacks"] = True, path
+    elif is_final and may_change:
+        call.memory(trainer)["awaits callbacks"] = path
 
 
 def _judge(call: Call, trainer: Any, path: str, fields: dict[str, Any]) -> None:
