@@ -80,6 +80,7 @@ def test_each_kind_of_handler(toyrl, handler):
 
 def test_every_broad_except_in_a_training_process_passes_a_handlers_exception_on():
     exempt = ("rlguard.adapters.ray._actors", "rlguard.core.signals")  # the first also runs where rlguard is absent
+    exempt += ("rlguard.core.lifecycle.watchdog",)  # handlers run only in the main thread
     passing = ("pass_on(", "stand_down(", "_contain(", "raise")
     for name, tree in SOURCES.items():
         if within(name, "rlguard.core", "rlguard.patch", "rlguard.output", "rlguard.adapters") and name not in exempt:

@@ -48,6 +48,8 @@ def of_users_tasks() -> list[Stack]:
     loops = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "run_forever"]
     asyncio = sys.modules.get("asyncio")
     tasks = [task for loop in loops if asyncio for task in asyncio.all_tasks(loop)]
+    # They are numbered, and an older one is likelier to be waiting for a newer one.
+    tasks.sort(key=lambda task: (len(task.get_name()), task.get_name()), reverse=True)
     return [stack for stack in of_tasks(tasks) if any(code_places.is_users(path) for path, *_ in stack)]
 
 
