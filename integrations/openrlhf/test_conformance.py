@@ -1,18 +1,22 @@
 """The events and fields that each of OpenRLHF's commands must deliver."""
 
+import functools
+
 import pytest
 
 from integrations import conformance
-from integrations.conformance import EVERY_RL_LOOP, ONLINE, Trainer
+from integrations.conformance import EVERY_RL_LOOP, OFFLINE, ONLINE
 from integrations.openrlhf.cpu_cli import training
 from integrations.openrlhf.ppo_ray.command import RUNS_HERE, in_one_process, rows
 from integrations.openrlhf.rig import pair
 
-ROWS = {"Dataset": "label length dropped bad_columns cuts", "Step": "can_skip scaled"}
+ROWS = {"Dataset": "label length dropped bad_columns cuts", "Step": "can_skip scaled", "Checkpoint": "trained missing"}
 BATCHES = {"Tokens": "embedding_size frozen_embedding unknown_ids shuffled"}
 ANSWERS = {"Dataset": "answers", "Tokens": "stop_ids untrained_stop_ids cut"}
 PAIRS = {"Dataset": "identical"}
 RL_LOOP = {"Setup": "sizes divisions", "Tokens": "cut", "Rollouts": "any_advantage no_loss_tokens other_signal"}
+
+Trainer = functools.partial(conformance.Trainer, watched=(*OFFLINE, "checkpoints"))
 
 
 def offline(command, row, batch=4, **flags):
@@ -29,7 +33,7 @@ TRAINERS = {
     "train_dpo": Trainer(offline("dpo", pair()), [ROWS, BATCHES, ANSWERS, PAIRS, {"Setup": "reference_model"}]),
     # It holds 1% of the rows out, and crashes if that is none.
     "train_rm": Trainer(offline("rm", pair(), batch=50), [ROWS, BATCHES, PAIRS], lacking=("loss_mask",)),
-    "train_ppo_ray": Trainer(in_one_process(rows()), [ROWS, EVERY_RL_LOOP, RL_LOOP], watched=ONLINE),
+    "train_ppo_ray": Trainer(in_one_process(rows()), [ROWS, EVERY_RL_LOOP, RL_LOOP], watched=(*ONLINE, "checkpoints")),
 }
 
 

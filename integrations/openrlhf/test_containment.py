@@ -7,7 +7,7 @@ from openrlhf import models
 from openrlhf.datasets import PromptDataset
 
 from integrations import checking, containment, proof
-from integrations.openrlhf import cpu_cli
+from integrations.openrlhf import cpu_cli, test_checkpoints
 from integrations.openrlhf.cpu_cli import training
 from integrations.openrlhf.ppo_ray.command import HAS_EXECUTORS, RUNS_HERE, in_one_process, rows
 from integrations.openrlhf.rig import HAS_KTO, pair, strategy, table, unpaired
@@ -39,7 +39,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, tmp_path, alone):
             proof.model_folder("SequenceClassification"), "reward", attn_implementation="eager"
         ).state_dict()
     ]
-    actions += [step_under_accelerate]
+    actions += [step_under_accelerate, test_checkpoints.resuming("offline", ckpt__save_steps=1, ckpt__max_num=1)]
     if HAS_EXECUTORS:
         held_out = checking.write_jsonl(tmp_path / "eval.jsonl", rows(size=1))
         actions += [in_one_process(rows(size=4), eval__dataset=held_out, eval__steps=1, ckpt__best_metric_key="none")]

@@ -47,7 +47,10 @@ def healthy(stage, *, guarded):
 def test_a_healthy_run_is_quiet_and_its_guards_were_called(stage):
     job = healthy(stage, guarded=True)
     job.assert_healthy("train_ppo_ray", DEFAULT_PATH)
-    assert job.report["verified"] == ["weights finite; 0 of 2 steps skipped; weights moved (the policy)"]
+    assert job.report["verified"] == [
+        "weights finite; 0 of 2 steps skipped; weights moved (the policy)",
+        "saved holds all 11 trained tensors",
+    ]
 
 
 @long_tail

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import tempfile
 from typing import NamedTuple
@@ -85,6 +86,18 @@ def test_rotation_spares_the_last_sound_checkpoint():
     action = training(epochs=1, max_ckpts_to_keep=1, torn=["global_step_[2-9]/policy/model_*"])
     shown = prove(action, "bad-checkpoint", "fix", "global_step_2 is torn", "spares global_step_1")
     assert len(shown.bare.kept) == 1 and shown.result.kept == ["global_step_1", *shown.bare.kept]
+
+
+def export():
+    worker, folder = workers.Worker(rig.config().trainer), tempfile.mkdtemp(dir=proof.SCRATCH.name)
+    with on_one_cpu():
+        worker.strategy.save_hf_model(worker.model, f"{folder}/global_step_1/policy")
+    return sorted(os.listdir(f"{folder}/global_step_1/policy"))
+
+
+def test_an_export():
+    assert "model.safetensors" in untouched(export)
+    assert "the export global_step_1 holds all 11 trained tensors" in proof.summary(export)
 
 
 def test_a_save_that_rlguard_cannot_read_is_named():

@@ -1,18 +1,22 @@
 """verl's own checkpoint manager in one process, and its real commands with shards."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import AutoModelForCausalLM
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
 from integrations import checking, proof, spoiling
 from integrations.proof import prove, untouched
-from integrations.verl import test_sft_command
+from integrations.verl import rig, test_sft_command
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
 from integrations.verl.test_lifecycle import whole_command
@@ -74,6 +78,42 @@ def test_a_torn_file():
     action = loading("global_step_3/actor/optim_*")
     shown = prove(action, "bad-resume", "raise", "global_step_3 is torn", "global_step_2, as that is the newest whole")
     assert isinstance(shown.bare, proof.Crash)
+
+
+def resuming(step, batch=2, rows=16):
+    """The first run had one epoch of 16 rows, in batches of 2. The action gives how many rows are still trained on."""
+    folder, first = (
+        Path(tempfile.mkdtemp(dir=proof.SCRATCH.name), f"global_step_{step}"),
+        StatefulDataLoader(range(16), 2),
+    )
+    list(itertools.islice(first, step))
+    folder.mkdir()
+    torch.save(first.state_dict(), folder / "data.pt")
+    settings = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder}", "trainer.total_epochs=1"]
+
+    def action():
+        trainer, loader = object.__new__(RayPPOTrainer), StatefulDataLoader(range(rows), batch, drop_last=True)
+        vars(trainer).update(config=rig.config(*settings, f"data.train_batch_size={batch}"), train_dataloader=loader)
+        vars(trainer).update(actor_rollout_wg=mock.Mock(), use_critic=False, total_training_steps=len(loader))
+        trainer._load_checkpoint()
+        return max(len(loader) - trainer.global_steps, 0) * batch
+
+    return action
+
+
+@pytest.mark.parametrize("step", [2, 8])
+def test_its_place_in_the_data_and_a_finished_job_are_quiet(step):
+    assert untouched(resuming(step)) == 16 - 2 * step
+
+
+def test_the_rows_that_a_larger_batch_skips():
+    shown = prove(resuming(2, batch=4), "bad-resume", "warn", "data.train_batch_size=2")
+    assert shown.finding.details["skipped"] == 16 - 2 * 2 - shown.bare == 4
+
+
+@pytest.mark.parametrize("change", [{"batch": 4}, {"rows": 6}])
+def test_a_resume_with_no_step_left(change):
+    assert prove(resuming(4, **change), "zero-steps", "raise", "after step 4").bare == 0
 
 
 def after_step_2(checkpoints, folder):

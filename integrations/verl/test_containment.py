@@ -15,6 +15,7 @@ from verl.workers import reward_manager
 from integrations import containment, proof
 from integrations.verl import (
     rig,
+    test_checkpoints,
     test_datasets,
     test_failed_rewards,
     test_learning,
@@ -104,6 +105,7 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
         test_sft.loss_tokens([test_sft.SHORT]),
     ]
     actions += [test_lifecycle.timed("", None)]
+    actions += [test_checkpoints.saving(keep=1), test_checkpoints.loading(), test_checkpoints.resuming(2)]
     if test_failed_rewards.HAS_RATE_LIMITS:
         actions += [test_failed_rewards.with_limits(1.0)]
     actions += [test_learning.with_engines(lambda: [(test_learning.TABLE,) * 2])]

@@ -168,6 +168,7 @@ def test_the_older_rl_trainer_resumes_there_too(tmp_path):
         trainer = object.__new__(RayPPOTrainer)
         config = rig.config("trainer.resume_mode=resume_path", f"trainer.resume_from_path={tmp_path}/global_step_3")
         vars(trainer).update(config=config, train_dataloader=loader(), actor_rollout_wg=mock.Mock(), use_critic=False)
+        trainer.total_training_steps = 3 * config.trainer.total_epochs
         trainer._load_checkpoint()
         return len(list(trainer.train_dataloader))
 

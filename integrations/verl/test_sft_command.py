@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.processes, needs(VERSION >= (0, 9), "platform registry
 long_tail = pytest.mark.long_tail
 
 HEALTHY = [(f"Door {number}?", "Left.") for number in range(8)]
+MOVED = "weights finite; 0 of 4 steps skipped; weights moved (the model)"
 _JOB = {
     "data.train_batch_size": 4,
     "data.max_length": 64,
@@ -68,7 +69,7 @@ def test_a_healthy_run(unguarded):
         "sft_trainer", ["MultiTurnSFTDataset.__init__", "Tracking.__init__", "TrainingWorker.train_batch"]
     )
     assert job.result == bare.result
-    assert job.report["verified"] == ["weights finite; 0 of 4 steps skipped; weights moved (the model)"]
+    assert job.report["verified"] == [MOVED, "global_step_4 holds all 11 trained tensors"]
 
 
 @long_tail
@@ -164,5 +165,5 @@ def test_fsdp1_with_offloaded_weights():
     assert job.done.returncode == 0 and "waited for an offload" in job.output, job.output
     assert (job.report["verdict"], job.report["verified"]) == (
         "clean",
-        ["weights finite; 0 of 4 steps skipped; weights moved (the model)"],
+        [MOVED, "global_step_4 has no torn file among the 3 that were checked"],
     )

@@ -11,7 +11,7 @@ from rlguard.adapters.verl import _sft, _trainer
 from rlguard.adapters.verl._names import RESUMES
 from rlguard.core import signals
 from rlguard.events import Resume, SavePlan
-from rlguard.patch import wrappers
+from rlguard.patch import releases, wrappers
 from rlguard.patch.guard import RUN, Call, HookBody, Target, guard
 
 _EMITS: dict[str, Any] = {"emits": [Resume, SavePlan], "run_of": lambda call: _owner(call)}
@@ -101,5 +101,6 @@ def _place(call: Call, trainer: Any, step: int, state: dict[str, Any] | None) ->
     plan = _loader_state.Plan(
         step, config.trainer.total_epochs, len(loader.sampler), loader.batch_size, "data.train_batch_size"
     )
-    plan.loaders, plan.ends_with = loaders, "steps" if call.target.class_name == "PPOTrainer" else "either"
+    counts_epochs = call.target.class_name != "PPOTrainer" and releases.is_at_least("verl", "0.7")
+    plan.loaders, plan.ends_with = loaders, "either" if counts_epochs else "steps"
     return _loader_state.place(state, plan)
