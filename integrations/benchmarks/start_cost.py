@@ -16,4 +16,4 @@ if __name__ == "__main__":
 
         loaded = "import sys; print(sum(name.startswith('rlguard') for name in sys.modules))"
         print(f"rlguard modules loaded with RLGUARD unset: {start(loaded)}", end="")
-        compare("interpreter start, RLGUARD=1", start, lambda: start(RLGUARD="1"), target=1.25)
+        compare("interpreter start, RLGUARD=1", start, lambda: start(RLGUARD="1"), target=1.15)

@@ -65,9 +65,14 @@ def test_sound_saves_and_a_continuation_are_quiet():
 
 def test_rotation_spares_the_last_sound_checkpoint_until_a_newer_one_is():
     torn = "global_step_[23]/actor/model_*"
-    shown = prove(saving(torn, keep=1), "bad-checkpoint", "fix", "global_step_2 is torn", "spares global_step_1")
-    assert (shown.bare, shown.result) == (["global_step_3"], ["global_step_1", "global_step_3"])
-    assert proof.guarded(saving(torn, keep=1, steps=5)).result == ["global_step_5"]
+    shown = prove(saving(torn, keep=2), "bad-checkpoint", "fix", "global_step_2 is torn", "spares global_step_1")
+    assert (shown.bare, shown.result) == (["global_step_2", "global_step_3"], ["global_step_1", *shown.bare])
+    assert proof.guarded(saving(torn, keep=2, steps=5)).result == ["global_step_4", "global_step_5"]
+
+
+def test_it_claims_to_spare_only_what_is_left():
+    run = proof.guarded(saving("global_step_[23]/actor/model_*", keep=1))
+    assert ("spares" in run.findings[0].message) == ("global_step_1" in run.result) == (VERSION >= (0, 7, 1))
 
 
 def test_a_new_rate():

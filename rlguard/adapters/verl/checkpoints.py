@@ -80,6 +80,8 @@ def _check_once(call: Call) -> None:
     if manager.rank and is_sound:
         return
     shelf, rotates = Shelf.kept_in(call.memory(manager), _role(folder)), bool(call["max_ckpt_to_keep"])
+    if not os.path.isdir(os.path.join(shelf.last_sound, _role(folder))):  # older releases remove it before the save
+        shelf.last_sound = ""
     fields["unsound_ranks"] = unsound - (not is_sound)
     if manager.rank:
         call.emit(Checkpoint(**fields, name=os.path.basename(_shards.whole_checkpoint(folder)), role=_role(folder)))
