@@ -116,6 +116,16 @@ def test_which_of_a_programs_runs_decides(script, tmp_path, main, kind):
     assert alone(script(main=main), tmp_path / "logs")["kind"] == kind
 
 
+def test_a_stop_before_any_training_that_the_program_turns_into_an_exit(script, tmp_path):
+    main = """
+        from rlguard.core import channel, run
+        from rlguard.events import Resume
+        try: run.Run(channel.Channel()).emit(Resume(name="last", torn=["weights"]), "here")
+        except rlguard.GuardError: sys.exit(1)
+    """
+    assert alone(script(main=main), tmp_path / "logs")["text"] == "the job was stopped by the rule bad-resume"
+
+
 def test_a_shell_in_between(script, tmp_path):
     done = cli("run", "--", "sh", "-c", " ".join(script(KILL)) + "; exit $?")
     assert f"was killed by SIGKILL {IN_STEP_7}" in done.stderr and done.returncode == 137

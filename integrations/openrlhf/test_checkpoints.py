@@ -56,7 +56,17 @@ def resuming(kind, spoil=None, first=None, **flags):
     return action
 
 
-@pytest.mark.parametrize("flags", [{}, *long_tail({"ds__zero_stage": 3}, {"ds__lora__rank": 2, "ckpt__save_hf": True})])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        *long_tail(
+            {"ds__zero_stage": 3},
+            {"ds__lora__rank": 2, "ckpt__save_hf": True},
+            {"ds__lora__rank": 2, "ds__zero_stage": 3},
+        ),
+    ],
+)
 def test_sound_saves_are_named_in_the_summary(flags):
     summary = proof.summary(saving("offline", **flags))
     assert "saved holds all " in summary and "clean" in summary, summary

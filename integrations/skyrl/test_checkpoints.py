@@ -17,6 +17,8 @@ from integrations.skyrl import rig, workers
 
 pytestmark = proof.needs(not rig.LEGACY, "dispatcher that can be stood in for")
 
+EXPORTS = rig.VERSION >= (0, 3)
+
 
 class Trained(NamedTuple):
     steps: int
@@ -95,6 +97,7 @@ def export():
     return sorted(os.listdir(f"{folder}/global_step_1/policy"))
 
 
+@proof.needs(EXPORTS, "export of a model that is not sharded")
 def test_an_export():
     assert "model.safetensors" in untouched(export)
     assert "the export global_step_1 holds all 11 trained tensors" in proof.summary(export)
@@ -146,5 +149,6 @@ def test_another_batch_size():
 
 @pytest.mark.parametrize("file", ["policy/model_*", *proof.long_tail("policy/optim_*", "trainer_state.pt")])
 def test_a_torn_file(file):
-    shown = prove(resuming(6, spoiling.cut(file)), "bad-resume", "raise", "global_step_6 is torn", "global_step_5, as")
+    whole = [name for name in first_run()[1].kept if name != "global_step_6"]
+    shown = prove(resuming(6, spoiling.cut(file)), "bad-resume", "raise", "global_step_6 is torn", f"{max(whole)}, as")
     assert isinstance(shown.bare, proof.Crash)

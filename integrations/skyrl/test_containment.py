@@ -25,12 +25,14 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, tmp_path, alone):
         lambda: rig.module("utils.tracking").Tracking("project", "run", "console", rig.config()).log({"loss": 1.0}, 1),
         *[test_steps.steps(1, tmp_path)] * (not rig.LEGACY),
         *[test_lifecycle.saving(tmp_path, crashes_in=0)] * (not rig.LEGACY),
-        *([] if rig.LEGACY else [test_checkpoints.resuming(5, max_ckpts_to_keep=1), test_checkpoints.export]),
+        *([] if rig.LEGACY else [test_checkpoints.resuming(5, max_ckpts_to_keep=1)]),
+        *[test_checkpoints.export] * test_checkpoints.EXPORTS,
         *[workers.training(2)] * (rig.VERSION >= (0, 2)),
     ]
     unreached = (
         containment.break_each_hook([rig.PACKAGE], actions, contained_errors_fail_the_test, alone=alone) - OUT_OF_REACH
     )
+    unreached -= set() if test_checkpoints.EXPORTS else {"skyrl.checkpoints.export"}
     if rig.LEGACY:  # it cannot save without its workers
         unreached = {name for name in unreached if "checkpoint" not in name and "resumes" not in name}
     assert all("skyrl.steps." in name and rig.VERSION < (0, 2) for name in unreached), unreached

@@ -100,6 +100,16 @@ def test_tensors_beside_an_adapter_are_named_before_the_first_step(model, text):
 
 
 @WITH_PEFT
+def test_tensors_that_require_a_gradient_and_are_not_optimised_are_quiet():
+    def action():
+        model = unfrozen_norms()
+        optimizer = torch.optim.AdamW([each for name, each in model.named_parameters() if "lora" in name])
+        return reloading(lambda: model, given={"optimizers": (optimizer, None)})()
+
+    assert untouched(action) is True and "holds all 2 trained tensors" in proof.summary(action)
+
+
+@WITH_PEFT
 def test_a_layer_that_is_compiled_and_the_fix_for_it():
     assert prove(reloading(compiled_layer), RULE, "warn", "3 of the 11 trained", "_orig_mod").bare is False
     assert untouched(reloading(compiled_in_place)) is True
@@ -245,6 +255,7 @@ def saved_by_a_script(save, model=rig.load):
         lambda trainer, folder: trainer.model.save_pretrained(folder),
     ],
 )
+@needs(proof.version("accelerate") >= (1, 11), "way to train a model with a compiled layer")
 def test_a_scripts_own_save(save):
     prove(saved_by_a_script(save, compiled_layer), RULE, "warn", "names that will not be loaded")
     untouched(saved_by_a_script(save))

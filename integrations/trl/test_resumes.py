@@ -71,7 +71,7 @@ def resuming(step=4, spoil=None, first=None, **settings):
         pytest.param({"model": with_lora}, marks=WITH_PEFT),
         *long_tail(
             {"lr_scheduler_type": "cosine", "warmup_steps": 6},
-            {"gradient_accumulation_steps": 3, "num_train_epochs": 3},
+            {"gradient_accumulation_steps": 2, "num_train_epochs": 3},
             {"per_device_train_batch_size": 3, "num_train_epochs": 2},
             {"per_device_train_batch_size": 3, "dataloader_drop_last": True},
             {"max_steps": 11},
@@ -90,11 +90,36 @@ def test_another_end_is_quiet(settings):
     assert untouched(resuming(**settings)).rows
 
 
+@proof.needs(rig.TRANSFORMERS >= (5, 5), "way to resume with another micro-batch")
 def test_the_same_rows_in_other_micro_batches_are_quiet():
     resumed = untouched(
         resuming(gradient_accumulation_steps=2, first={"per_device_train_batch_size": 2}, per_device_train_batch_size=1)
     )
     assert resumed.rows
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "settings"),
+    [
+        ("GRPO", rig.PROMPTS[:5], {"given": {"reward_funcs": rig.alternating}}),
+        *long_tail(("SFT", ROWS[:13], {}), ("DPO", rig.stream([rig.pair()] * 40), {})),
+    ],
+)
+def test_a_job_that_is_resumed_again_and_again(name, rows, settings):
+    def action():
+        folder = tempfile.mkdtemp(dir=proof.SCRATCH.name)
+        options = settings | {"output_dir": folder, "save_strategy": "steps", "save_steps": 1}
+        for steps in (1, 2, 5, 6):
+            trainer = rig.build(
+                name, rows() if callable(rows) else rows, **options, max_steps=steps, gradient_accumulation_steps=2
+            )
+            trainer.train(resume_from_checkpoint=steps > 1)
+        return rig.weights(trainer)
+
+    run = proof.guarded(action)
+    # transformers 4 does lose its place on the way.
+    assert (rig.TRANSFORMERS < (5,) or not run.findings) and "dataset has changed" not in str(run.findings)
+    assert proof.bits(run.result) == proof.bits(action())
 
 
 def test_a_finished_job_that_is_queued_again_is_quiet():
@@ -138,6 +163,13 @@ def test_the_rows_that_another_batch_size_skips_or_repeats(first, now):
     times = collections.Counter([*before, *shown.bare.rows]).values()
     assert shown.finding.details["skipped"] == sum(max(2 - each, 0) for each in times)
     assert shown.finding.details["repeated"] == sum(max(each - 2, 0) for each in times)
+
+
+def test_the_rest_of_a_later_epoch_is_reported_exactly_where_it_comes_in_another_order():
+    first = {"num_train_epochs": 2}
+    run = proof.guarded(resuming(12, first=first))
+    assert run.rules == ([] if run.result.rows == first_run(**first)[1].rows[24:] else [RULE]), run.findings
+    assert all("about 4 rows will be skipped" in each.message for each in run.findings)
 
 
 def test_another_dataset():

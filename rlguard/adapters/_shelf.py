@@ -21,7 +21,7 @@ _TOPIC = "unsound"
 class Shelf:
     def __init__(self, role: str, last_sound: str) -> None:
         self.last_sound = last_sound
-        self._role, self._has_a_note = role, False
+        self._role, self._has_a_note = role, True  # an earlier trainer may have left one
 
     @classmethod
     def kept_in(cls, memory: dict[str, Any], role: str = "", resumed: tuple[int, str] | None = None) -> "Shelf":

@@ -109,6 +109,8 @@ def _decide(
         return Ending("vanished", cut_off[0])
     if finished or code == 0:
         return Ending("finished", last, code)
+    if stopping_rule and lives.has_a_guarded_exit and not runs:  # Hydra catches the exception, and exits
+        return Ending("stopped", dataclasses.replace(blank, rule=stopping_rule, phase=""))
     if not runs and not lives.has_a_guarded_exit and (process := lives.first_unended):
         is_running = processes.is_alive(process.process)
         return None if is_running is None else Ending("running" if is_running else "vanished", process)

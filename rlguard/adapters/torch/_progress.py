@@ -58,6 +58,7 @@ class Progress:
         """Those of this step's micro-batches, as the parts of a sum."""
         self.changed_buffers: Sequence[str] = ()
         """As of the latest look."""
+        self._unchanged: tuple[int, Sequence[str]] = 0, ()
         self.on_step: Callable[[], None] | None = None
         self._pieces = [
             weakref.ref(each) for each in (model if isinstance(model, list) else [model]) if each is not None
@@ -83,6 +84,10 @@ class Progress:
     def close(self) -> None:
         for layer in _weights.layers(self.optimizer()):
             _followed.set(layer, None)
+
+    def unchanged(self) -> Sequence[str]:
+        """Return the tensors that are known to have their first values still."""
+        return self._unchanged[1] if self._unchanged[0] == self._steps else ()
 
     def take_if_sound(self, norm: Any) -> bool:
         """Judge and count a step just before its update, in one quick call. Return False if it needs the full path."""
@@ -164,7 +169,7 @@ class Progress:
     def look(self, occasion: str, *, urgent: bool = False) -> bool | None:
         """Look at the weights together with the other ranks. Return whether they are finite, if that is known."""
         own = self._tensors.look(self.optimizer(), self._model())
-        self.changed_buffers = own.changed_buffers
+        self.changed_buffers, self._unchanged = own.changed_buffers, (self._steps, own.unchanged)
         along, whole = (0.0, 0.0) if self._kept is None else self._kept.tolist()
         share = along / whole if whole else math.nan
         kept = [round(max(share, 0) * _MILLION), 1] if math.isfinite(share) else [0, 0]
@@ -192,7 +197,7 @@ class Progress:
     def look_alone(self, occasion: str, model: Any = None) -> None:
         """Look in a call that other ranks may not make. A sound part of the model alone gives no event."""
         own = self._tensors.look(self.optimizer(), self._model() if model is None else model)
-        self.changed_buffers = own.changed_buffers
+        self.changed_buffers, self._unchanged = own.changed_buffers, (self._steps, own.unchanged)
         if own.ruined is not None:
             at_start = not self._tensors.ruined_at_start
             self._emit_weights(

@@ -24,6 +24,8 @@ class Look:
     """Of the optimizer's tensors."""
     changed_buffers: list[str] = field(default_factory=list)
     """Such as the running statistics of a BatchNorm."""
+    unchanged: list[str] = field(default_factory=list)
+    """These have the values with which the run began."""
 
 
 class _Tensor(NamedTuple):
@@ -55,6 +57,8 @@ class Tensors:
         for each, checksum, size in zip(tensors, _weights.checksums(parts), _weights.extremes(parts), strict=True):
             found.trained += each.is_trained
             found.compared += each.is_trained and each.key in self._first
+            if self._first.get(each.key, (None,))[0] == checksum:
+                found.unchanged.append(each.name)
             first_checksum, first_size = self._first.setdefault(each.key, (checksum, size))
             found.moved |= each.is_trained and checksum != first_checksum
             if checksum != first_checksum and each.name in buffers:

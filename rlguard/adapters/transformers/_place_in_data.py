@@ -33,18 +33,34 @@ def fields(trainer: Any, folder: str, old: dict[str, Any], epoch: Epoch) -> dict
         return {}
     rows = len(trainer.train_dataset)
     accumulated = _old_accumulation(step, was_at, epoch.micro_batches * micro, old_micro)
-    if accumulated is None and was_at % 1:
+    batches_done = was_at * epoch.micro_batches
+    if accumulated is None and not math.isclose(batches_done, round(batches_done)):
         return _in_a_new_order(trainer, rows, was_at, is_at)
     batch = micro * args.gradient_accumulation_steps
     if accumulated is None:
-        why = Reason(f"it ended an epoch, and step {step} is now {is_at:.3g} epochs in", "resume with its dataset")
+        # It may have had another dataset. An earlier resume under transformers 4 can also have moved it.
+        cause = f"it was {was_at:.3g} epochs in, and step {step} is now {is_at:.3g} epochs in"
+        why = Reason(cause, "resume with its dataset and its batch size, if you have changed either")
     else:
         cause = f"it was {was_at:.3g} epochs in, and step {step} is now {is_at:.3g} epochs in"
         cause += f": its steps took {accumulated * old_micro} rows, not {batch}, or it had another dataset"
         why = Reason(cause, f"resume with its dataset, and {accumulated * old_micro} rows for each step")
     # A last batch that is not full makes the two differ a little, also where the step takes as many rows.
     off = round(abs(is_at - was_at) * rows) if accumulated is None or accumulated * old_micro != batch else 0
-    return {"skipped_rows" if is_at > was_at else "repeated_rows": off, "why_elsewhere": why}
+    kind = "skipped_rows" if is_at > was_at else "repeated_rows"
+    return {kind: off, "is_estimated": accumulated is None, "why_elsewhere": why}
+
+
+def under_another_shuffle(trainer: Any, shuffled_as: int, epoch: Epoch) -> dict[str, Any]:
+    """Return the fields of a Resume, if the rest of the epoch comes in the order of epoch number `shuffled_as`."""
+    args, rows = trainer.args, len(trainer.train_dataset)
+    is_at = _place(trainer.state.global_step, epoch.micro_batches, args.gradient_accumulation_steps, epoch.steps)
+    if args.ignore_data_skip or shuffled_as == math.floor(is_at):
+        return {}
+    cause = f"the trainer shuffles the rest of epoch {math.floor(is_at) + 1} as it did epoch {shuffled_as + 1}"
+    why = Reason(cause, "resume from the end of an epoch, or upgrade transformers and accelerate")
+    off = round(is_at % 1 * (1 - is_at % 1) * rows)
+    return {"skipped_rows": off, "repeated_rows": off, "is_estimated": True, "why_elsewhere": why}
 
 
 def _place(step: int, micro_batches: int, accumulated: int, steps_per_epoch: int) -> float:

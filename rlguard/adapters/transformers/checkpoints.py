@@ -26,6 +26,7 @@ from rlguard.rules.repairs import Repair
 
 _TRAINER = "transformers.trainer:Trainer"
 _SAVES = ("_save", "save_model", "_save_checkpoint", "_save_optimizer_and_scheduler")
+_GATHER_UNDER_FSDP = "set FSDP's state dict type to FULL_STATE_DICT, and call trainer.save_model() on every rank"
 _CHECKS: dict[str, Any] = {"emits": [Checkpoint]}
 
 
@@ -165,8 +166,9 @@ def _inspect(call: Call, trainer: Any, path: str, model: Any = None, quietly: bo
         if not quietly:
             call.run_of(trainer).coverage.cannot_watch(type(trainer), reason, "checkpoints", is_usual=True)
         return None
+    names = dict(_tools.of(trainer).names) | ({"gather": _GATHER_UNDER_FSDP} if trainer.is_fsdp_enabled else {})
     # Other code may save other values on purpose, such as an average of the weights.
-    return fields | {"names": _tools.of(trainer).names} | ({} if is_stock else {"stale": []})
+    return fields | {"names": names} | ({} if is_stock else {"stale": []})
 
 
 def _read(trainer: Any, path: str, model: Any, is_a_checkpoint: bool) -> dict[str, Any]:
@@ -179,6 +181,11 @@ def _read(trainer: Any, path: str, model: Any, is_a_checkpoint: bool) -> dict[st
         return {"torn": torn}
     changed = progress.changed_buffers if progress else ()
     if (fields := _saved_model.inspect(path, model, _trainer.processor_of(trainer), changed)) is not None:
+        # A tensor that no gradient has reached, such as a vision tower's on text, loses nothing by being left out.
+        idle = set(map(_inventory.plain, progress.unchanged() if progress else ())) & set(fields.get("missing", ()))
+        if idle and fields.get("is_an_adapter"):
+            fields["missing"] = [name for name in fields["missing"] if name not in idle]
+            fields["trained"] -= len(idle)
         return fields
     return (_checkpoint_files.in_fsdps_shards(path, model) or {"files": count}) if is_sharded else {"is_empty": True}
 

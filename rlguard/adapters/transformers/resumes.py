@@ -100,7 +100,15 @@ def begins(call: Call) -> HookBody:
     _emit(call, trainer, folder, **fields, resumed_step=state.global_step)
     if not weights and call.run.position.checkpoint:
         call.run.position.checkpoint = state.global_step, folder
-    call.has_seen_enough()
+    outer.notes["is in place"] = "why_elsewhere" not in fields
+
+
+@train.also(_trainer.in_accelerate("data_loader:SeedableRandomSampler.__iter__"), emits=[Resume], inner=True)
+def rows_are_shuffled(call: Call) -> None:
+    """In older releases, the loader that passes over the first batches has lost the number of its epoch."""
+    if (outer := call.outer) and "epoch" in outer.notes and outer.notes.pop("is in place", False):
+        fields = _place_in_data.under_another_shuffle(outer.instance, call.instance.epoch, outer.notes["epoch"])
+        _emit(call, outer.instance, outer.notes["folder"], **fields)
 
 
 def _folder(trainer: Any, given: Any) -> str:

@@ -18,7 +18,7 @@ _GATHER = "save through the trainer, on every rank, so that the shards are gathe
 @RULE.on(Checkpoint)
 def check(checkpoint: Checkpoint) -> Iterator[Fault | Verified]:
     if (found := flaw(checkpoint)) is None:
-        if checkpoint.name:
+        if checkpoint.name and checkpoint.trained != 0:  # merging an adapter freezes all
             yield Verified(_what_it_holds(checkpoint), checkpoint.role)
         return
     kind, what, reason = found
@@ -39,14 +39,15 @@ def check(checkpoint: Checkpoint) -> Iterator[Fault | Verified]:
 def flaw(checkpoint: Checkpoint) -> tuple[str, str, Reason] | None:
     """Return the kind of the worst one, what to say of the checkpoint, and the reason. None if it is sound."""
     of_all = f"of the {counted(checkpoint.trained or 0, 'trained tensor')}"
+    gather = checkpoint.names.get("gather", _GATHER)
     if torn := checkpoint.torn:
         cause = f"{listing(torn)} {'is' if len(torn) == 1 else 'are'} cut short or missing"
         return "torn", "is torn", Reason(cause, "check the free space and the quota, and what else writes there")
     if checkpoint.is_empty:
-        return "empty", "holds no weights", Reason("the save has written no tensor", _GATHER)
+        return "empty", "holds no weights", Reason("the save has written no tensor", gather)
     if partial := checkpoint.partial:
         cause = f"the file has fewer values than the model for {listing(partial)}"
-        return "partial", f"holds only a part of {len(partial)} {of_all}", Reason(cause, _GATHER)
+        return "partial", f"holds only a part of {len(partial)} {of_all}", Reason(cause, gather)
     if misnamed := checkpoint.misnamed:
         cause = f"a wrapper is part of the name, as in {misnamed[0]}, so loading leaves these at random values"
         fix = "compile in place with module.compile(), or take the wrappers off before the save"
