@@ -226,8 +226,16 @@ def test_nothing_is_spared_on_a_full_disk():
     assert shown.result == ["checkpoint-3"]
 
 
-def test_the_ending_gives_the_last_sound_one():
-    logs = team.run(rotating(cut("model.safetensors"), 2, 3, save_total_limit=None), evidence=False, plugins=[])[1]
+class Uploads(transformers.TrainerCallback):
+    def on_save(self, *_, **__):
+        """For all that rlguard knows, it may add files."""
+
+
+@pytest.mark.parametrize("callbacks", [[], [Uploads]])
+def test_the_ending_gives_the_last_sound_one(callbacks):
+    lacking = rewritten(lambda tensors: dict(list(tensors.items())[1:]))
+    action = rotating(lacking, 2, 3, save_total_limit=None, given={"callbacks": callbacks})
+    logs = team.run(action, evidence=False, plugins=[])[1]
     report = team.report_of(logs)
     assert report["ending"]["checkpoint"].endswith("checkpoint-1") and "holds all" not in str(report["verified"])
 

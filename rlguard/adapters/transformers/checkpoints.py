@@ -56,7 +56,9 @@ def checkpoint(call: Call) -> HookBody:
     trainer, trial = call.instance, call.keyword("trial") or next(iter(call.arguments[2:]), None)
     folder = trainer.args.output_dir if trial is None else trainer._get_output_dir(trial=trial)
     call.notes["path"] = os.path.abspath(os.path.join(folder, f"{_checkpoint_files.PREFIX}{trainer.state.global_step}"))
-    Shelf.kept_in(call.memory(trainer), resumed=call.run_of(trainer).position.checkpoint)
+    memory = call.memory(trainer)
+    memory["the one before"] = call.run_of(trainer).position.checkpoint
+    Shelf.kept_in(memory, resumed=memory["the one before"])
     yield RUN
     _check_once(call)
 
@@ -79,6 +81,8 @@ def callbacks_have_saved(call: Call) -> HookBody:
     trainer = _trainer.of_callbacks(call)
     if (path := call.memory(trainer).pop("awaits callbacks", None)) and (fields := _inspect(call, trainer, path)):
         _judge(call, trainer, path, fields)
+        if not _shelf.is_sound(fields):  # it has passed for complete meanwhile
+            call.run_of(trainer).position.checkpoint = call.memory(trainer)["the one before"]
 
 
 @training_begins.also(f"{_TRAINER}.save_model", reads=["output_dir"], subclasses=True, **_CHECKS)
