@@ -28,6 +28,7 @@ _FLAT = {
     "algo.kl.target": "kl_target",
     "algo.kl.use_loss": "use_kl_loss",
     "ckpt.load_enable": "load_checkpoint",
+    "ckpt.max_num": "max_ckpt_num",
     "ckpt.output_dir": "save_path",
     "ckpt.path": "ckpt_path",
     "critic.freezing_steps": "freezing_actor_steps",

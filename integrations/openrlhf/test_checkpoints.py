@@ -56,15 +56,16 @@ def resuming(kind, spoil=None, first=None, **flags):
     return action
 
 
+WITH_LORA = [pytest.mark.long_tail, proof.needs(VERSION >= (0, 11), "LoRA that runs on this release of torch")]
+
+
 @pytest.mark.parametrize(
     "flags",
     [
         {},
-        *long_tail(
-            {"ds__zero_stage": 3},
-            {"ds__lora__rank": 2, "ckpt__save_hf": True},
-            {"ds__lora__rank": 2, "ds__zero_stage": 3},
-        ),
+        *long_tail({"ds__zero_stage": 3}),
+        pytest.param({"ds__lora__rank": 2, "ckpt__save_hf": True}, marks=WITH_LORA),
+        pytest.param({"ds__lora__rank": 2, "ds__zero_stage": 3}, marks=WITH_LORA),
     ],
 )
 def test_sound_saves_are_named_in_the_summary(flags):
