@@ -165,5 +165,5 @@ def test_fsdp1_with_offloaded_weights():
     assert job.done.returncode == 0 and "waited for an offload" in job.output, job.output
     assert (job.report["verdict"], job.report["verified"]) == (
         "clean",
-        [MOVED, "global_step_4 has no torn file among the 3 that were checked"],
+        [MOVED, "global_step_4 holds all 11 trained tensors"],
     )

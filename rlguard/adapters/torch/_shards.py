@@ -25,7 +25,7 @@ def inspect(folder: str, files: list[str], model: Any) -> dict[str, Any]:
         with contextlib.ExitStack() as opened:
             stored, live = _files.tensors_in(os.path.join(folder, files[0]), opened), _inventory.of(model)
             fields, absent = _inventory.compare(live, stored)
-    except _files.Unreadable:  # the first FSDP pickles its process group along with each shard
+    except _files.Unreadable:  # without a device mesh, FSDP pickles its process group with each shard
         return {"files": len(files)}
     # The same wrappers are on the model that loads it.
     return fields | {"misnamed": [], "missing": _inventory.unaccounted(absent, live, stored)}
