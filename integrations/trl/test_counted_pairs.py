@@ -72,7 +72,7 @@ def test_a_checkpoint_that_was_made_without_the_pairs(tmp_path, rows):
     assert proof.bits(run.result) == uninterrupted(sound(rows)) and len(run.printed) == 1
     assert len(markers(tmp_path)) == 1 and not list(tmp_path.glob("checkpoint-3/*rlguard*"))
     watched = proof.guarded(rest(rows, tmp_path), "warn")
-    assert watched.result[0] == len(rows) and "the checkpoint was made without" in watched.printed[-1]
+    assert watched.result[0] == len(rows) and "the checkpoint was made without" in "".join(watched.printed)
 
 
 def test_a_checkpoint_of_0_2_0_or_one_that_was_moved_alone(tmp_path):

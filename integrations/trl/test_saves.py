@@ -145,14 +145,14 @@ def test_layers_that_are_frozen_in_turn(rate):
 @pytest.mark.parametrize("rate", [2e-4, *proof.long_tail(1e-6)])
 def test_bfloat16_resumed_late_in_its_decay(tmp_path, rate):
     def run(resume):
-        saving = {"save_strategy": "steps", "save_steps": 70, "output_dir": str(tmp_path), "logging_steps": 100}
+        saving = {"save_strategy": "steps", "save_steps": 68, "output_dir": str(tmp_path), "logging_steps": 100}
         settings = {"learning_rate": rate, "lr_scheduler_type": "cosine", "max_steps": 76, "optim": "adamw_torch"}
         trainer = rig.build("SFT", TEXTS, model=lambda: rig.load().bfloat16(), **saving, **settings)
         trainer.train(resume_from_checkpoint=resume)
         return rig.weights(trainer)
 
     assert proof.guarded(lambda: run(None)).rules == ["lost-update"] * (rate < 1e-5)
-    untouched(lambda: run(str(tmp_path / "checkpoint-70")))
+    untouched(lambda: run(str(tmp_path / "checkpoint-68")))  # it ends an epoch
 
 
 @pytest.mark.processes
