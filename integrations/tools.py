@@ -265,13 +265,15 @@ def prove(command, rule, action, *phrases, also=()):
 def saves_soundly(command, task, **settings):
     first = command(task, **settings, **_SAVES).run("fix")
     assert not first.error and not first.findings, (first.error, first.findings)
-    assert "checkpoints" not in first.unwatched and " holds all " in str(first.report["verified"]), first.report
-    return first.folder / "saved" / "checkpoint-6"
+    assert " holds all " in str(first.report["verified"]), first.report
+    return first
 
 
 def assert_saves_and_resumes(command, task, **settings):
     """A continuation is quiet, and a new rate is named."""
-    settings |= {"resume_from_checkpoint": str(saves_soundly(command, task, **settings))} | _SAVES
+    first = saves_soundly(command, task, **settings)
+    assert "checkpoints" not in first.unwatched, first.unwatched
+    settings |= {"resume_from_checkpoint": str(first.folder / "saved" / "checkpoint-6")} | _SAVES
     resumed = command(task, **settings).run("fix")
     assert not resumed.error and not resumed.findings, (resumed.error, resumed.findings)
     (finding,) = command(task, **settings, learning_rate=0.0002).run("fix").findings
