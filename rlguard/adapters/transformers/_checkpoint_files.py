@@ -14,6 +14,17 @@ _STATES = re.compile(
 _DISTRIBUTED = re.compile(r"(pytorch_model_fsdp|optimizer)_\d+")
 
 
+def path_of(trainer: Any, trial: Any) -> str:
+    """Return the folder of this step's checkpoint. Each trial of a search has its own."""
+    folder = trainer.args.output_dir if trial is None else trainer._get_output_dir(trial=trial)
+    return os.path.abspath(os.path.join(folder, f"{PREFIX}{trainer.state.global_step}"))
+
+
+def is_on_one_node(args: Any) -> bool:
+    """Only then must every rank's files be here."""
+    return bool(int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)) == args.world_size)
+
+
 def torn_states(folder: str, rank: int | None, is_all_here: bool) -> tuple[list[str], int]:
     """Return the torn ones, and how many were looked at. With a `rank`, those of other ranks are left to them."""
     present = sorted(_files.listed(folder))

@@ -37,12 +37,11 @@ def fields(trainer: Any, folder: str, old: dict[str, Any], epoch: Epoch) -> dict
     if accumulated is None and not math.isclose(batches_done, round(batches_done)):
         return _in_a_new_order(trainer, rows, was_at, is_at)
     batch = micro * args.gradient_accumulation_steps
+    cause = f"it was {was_at:.3g} epochs in, and step {step} is now {is_at:.3g} epochs in"
     if accumulated is None:
         # It may have had another dataset. An earlier resume under transformers 4 can also have moved it.
-        cause = f"it was {was_at:.3g} epochs in, and step {step} is now {is_at:.3g} epochs in"
         why = Reason(cause, "resume with its dataset and its batch size, if you have changed either")
     else:
-        cause = f"it was {was_at:.3g} epochs in, and step {step} is now {is_at:.3g} epochs in"
         cause += f": its steps took {accumulated * old_micro} rows, not {batch}, or it had another dataset"
         why = Reason(cause, f"resume with its dataset, and {accumulated * old_micro} rows for each step")
     # A last batch that is not full makes the two differ a little, also where the step takes as many rows.

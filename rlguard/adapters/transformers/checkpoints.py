@@ -54,8 +54,7 @@ def training_begins(call: Call) -> HookBody:
 @training_begins.also(f"{_TRAINER}._save_checkpoint", reads=["trial"], subclasses=True, **_CHECKS)
 def checkpoint(call: Call) -> HookBody:
     trainer, trial = call.instance, call.keyword("trial") or next(iter(call.arguments[2:]), None)
-    folder = trainer.args.output_dir if trial is None else trainer._get_output_dir(trial=trial)
-    call.notes["path"] = os.path.abspath(os.path.join(folder, f"{_checkpoint_files.PREFIX}{trainer.state.global_step}"))
+    call.notes["path"] = _checkpoint_files.path_of(trainer, trial)
     memory = call.memory(trainer)
     memory["the one before"] = call.run_of(trainer).position.checkpoint
     Shelf.kept_in(memory, resumed=memory["the one before"])
@@ -176,8 +175,7 @@ def _inspect(call: Call, trainer: Any, path: str, model: Any = None, quietly: bo
 
 
 def _read(trainer: Any, path: str, model: Any, is_a_checkpoint: bool) -> dict[str, Any]:
-    args, progress = trainer.args, _progress.following(trainer.optimizer)
-    is_on_one_node = int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)) == args.world_size
+    progress, is_on_one_node = _progress.following(trainer.optimizer), _checkpoint_files.is_on_one_node(trainer.args)
     is_sharded = _checkpoint_files.has_sharded_weights(path)
     has_states = is_a_checkpoint or is_sharded
     torn, count = _checkpoint_files.torn_states(path, None, is_on_one_node) if has_states else ([], 0)

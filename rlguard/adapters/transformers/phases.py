@@ -1,11 +1,10 @@
 """Tells where every transformers.Trainer is: in which step, and in which phase."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from rlguard.adapters import _phases
-from rlguard.adapters.transformers import _origin, _tools, _trainer
+from rlguard.adapters.transformers import _checkpoint_files, _origin, _tools, _trainer
 from rlguard.core import signals
 from rlguard.core.lifecycle import following
 from rlguard.core.lifecycle.position import Position
@@ -123,8 +122,7 @@ def checkpoint(call: Call) -> None:
     trial, step = call.keyword("trial") or next(iter(call.arguments[2:]), None), trainer.state.global_step
 
     def note_path() -> None:
-        folder = trainer.args.output_dir if trial is None else trainer._get_output_dir(trial=trial)
-        path = os.path.abspath(os.path.join(folder, f"checkpoint-{step}"))
+        path = _checkpoint_files.path_of(trainer, trial)
         _phases.has_saved(call, step, path, is_checked_here=trainer.args.should_save or None)
 
     _phases.visit(call, run.position, SAVING, note_path)

@@ -29,7 +29,7 @@ def train(call: Call) -> HookBody:
             _emit(call, trainer, ignored, is_not_read=True)
         yield NOT_OURS
     call.notes["folder"], args = folder, trainer.args
-    is_all_here = int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)) == args.world_size
+    is_all_here = _checkpoint_files.is_on_one_node(args)
 
     def is_whole(path: str) -> bool:
         return not _checkpoint_files.torn_for_a_resume(path, None, is_all_here)
