@@ -17,6 +17,8 @@ Part = Literal["datasets", "batches", "generation", "rewards", "steps", "checkpo
 _LAZY = (FunctionType, MethodType, BuiltinMethodType, partial)
 """Not everything callable, as a model or a tokenizer is."""
 _PLAIN = frozenset({type(None), bool, int, float, str, tuple})
+IN_THE_SOURCE = object()
+"""It stands for a field's value in `Event.read_from`."""
 
 
 class FieldFailed(Exception):
@@ -46,6 +48,8 @@ class Field(Generic[T]):
             return self
         value = event._given.get(self._name, self._default)
         try:
+            if value is IN_THE_SOURCE:
+                value = getattr(event._source, self._name)
             if type(value) not in _PLAIN:
                 value = _frozen(value() if isinstance(value, _LAZY) else value)
             event.__dict__[self._name] = value  # from now on, that hides this descriptor
@@ -81,6 +85,7 @@ class Event:
     """For each row, the rank that holds it, where every rank gets this same event."""
 
     _given: Mapping[str, Any]
+    _source: object
 
     _fields: ClassVar[frozenset[str]]
 
@@ -93,11 +98,13 @@ class Event:
         self.__dict__["_given"] = fields
 
     @classmethod
-    def unchecked(cls: type[E], fields: dict[str, Any], **plain: Any) -> E:
-        """Make one at less cost, from names that are known to be right. The `plain` values need no working out."""
+    def read_from(cls: type[E], source: object, fields: Mapping[str, object], **known: Any) -> E:
+        """Make one whose fields are the source's attributes, which costs a small model's step far less.
+
+        `fields` maps their names to IN_THE_SOURCE. Those that are `known` are final, and need no working out.
+        """
         event = object.__new__(cls)
-        fields.update(plain)
-        event.__dict__.update(plain, _given=fields)
+        event.__dict__.update(known, _given=fields, _source=source)
         return event
 
     @property
@@ -416,9 +423,7 @@ class Rollouts(Event):
     def size(self) -> int:
         return len(self.rewards or self.lengths or self.ids or self.groups or ())
 
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return ("rewards",)
+    parts: tuple[Part, ...] = ("rewards",)
 
 
 class EarlyRollouts(Rollouts):
@@ -430,7 +435,7 @@ class EarlyRollouts(Rollouts):
     training: Field[bool] = Field(True)
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[Part, ...]:  # type: ignore[override]
         return ("rewards",) if self.training else ()
 
 

@@ -33,10 +33,7 @@ def want_every_step() -> bool:
     active = settings.active
     if active is None or active is not plugins.loaded_under:
         return True
-    for check in on(Step, active):  # noqa: SIM110 (a generator would slow a small model)
-        if not check.only_faults:
-            return True
-    return False
+    return not all(check.only_faults for check in on(Step, active))
 
 
 def run(check: Check, event: Event, state: RunState) -> Sequence[Fault | Verified | Withdrawn]:

@@ -30,6 +30,8 @@ class GuardStatus:
 class Unit:
     """A guard at work for one package."""
 
+    __slots__ = ("__dict__", "memories", "on_under", "under_way")  # every call reads these
+
     def __init__(self, guard: Guard, package: str, host: Host) -> None:
         self.host = host
         self.memories: Owned[dict[str, Any]] = Owned()
@@ -63,6 +65,8 @@ class Unit:
 
 class Binding:
     """One hook on one target."""
+
+    __slots__ = ("__dict__", "calls", "foreign_calls", "hook", "unit")  # every call reads these
 
     def __init__(self, unit: Unit, hook: Hook, target: Target) -> None:
         self.unit = unit

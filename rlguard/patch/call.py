@@ -47,6 +47,8 @@ class Site:
 class Call(abc.ABC):
     """`call["name"]` reads an argument. After the original, `result` or `error` is its outcome."""
 
+    __slots__ = ("__dict__", "notes")  # every quick path reads them
+
     notes: dict[str, Any]
     """Where the guard's inner hooks leave what they saw, for the length of this call."""
     _site: Site

@@ -9,7 +9,7 @@ This module has all the names that a guard needs, `Call` and `Target` included.
 
 import enum
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from rlguard.events import Event
@@ -39,7 +39,7 @@ Only a guard that has no rules may yield a bare Repair. That is how the settings
 HookFunction = Callable[[Call], HookBody | None]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Hook:
     body: HookFunction
     targets: tuple[Target, ...]
@@ -70,6 +70,7 @@ class Hook:
     """The user's own code that comes after this call. Asked only if there is a fault, and no crash."""
     source: Callable[[Call, int], Mapping[str, Any] | None] | None = None
     """For the evidence: the columns of one of its faults' rows. A fault that names no row has the row 0."""
+    name: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.name = f"{self.body.__module__.removeprefix('rlguard.adapters.')}.{self.body.__name__}"

@@ -117,9 +117,9 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         active, unit, hook = settings.active, binding.unit, binding.hook
-        if active is None or (active is not unit.on_under and not unit.is_on()):
+        if active is None or ((outer := unit.under_way.get()) is None and hook.inner):
             return original(*args, **kwargs)
-        if (outer := unit.under_way.get()) is None and hook.inner:
+        if active is not unit.on_under and not unit.is_on():
             return original(*args, **kwargs)
         if hook.needs_memory and ((args and unit.memories.get(args[0])) or {}).get(hook.needs_memory) is None:
             binding.foreign_calls += 1
@@ -140,7 +140,7 @@ def _wrapper(original: Callable[..., Any], binding: Binding) -> Callable[..., An
                     raise
                 return call._result
             try:
-                if callable(glance) and glance(result) is LOOK:
+                if glance is not True and callable(glance) and glance(result) is LOOK:
                     return _look_after_all(Driver(binding, site, args, kwargs), result)
             except GuardError:
                 raise

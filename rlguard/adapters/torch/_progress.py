@@ -4,6 +4,7 @@ Every rank makes the same calls, and what decides on a look is the same on all o
 """
 
 import math
+import sys
 import time
 import weakref
 from collections import deque
@@ -13,7 +14,7 @@ from typing import Any
 from rlguard.adapters.torch import _weights
 from rlguard.adapters.torch._rates import Rates
 from rlguard.adapters.torch._tensors import Look, Tensors
-from rlguard.core import checks
+from rlguard.core import checks, own_rules, settings
 from rlguard.core.channel import Channel
 from rlguard.core.owned import Owned
 from rlguard.core.run import NO_REMEDIES, Remedies, Run
@@ -69,7 +70,10 @@ class Progress:
         self._steps = self._skipped = self._skipped_by_scaler = self._full_rate_steps = 0
         self._any_gradient: bool | None = None
         self._bad_update = self._due = self._moved = False
-        self._was_sound, self._sound_at = False, 0.0
+        self._is_routine_under: tuple[object, int] | None = None
+        """Under these settings and rules, a further sound step has nothing to show, and is only counted."""
+        self._sound_at = 0.0
+        self._plain_tensor = sys.modules["torch"].Tensor
         self._vain_waits = 0
         self._sample: _weights.Sample | None = None
         self._kept: Any = None
@@ -91,20 +95,30 @@ class Progress:
 
     def take_if_sound(self, norm: Any) -> bool:
         """Judge and count a step just before its update, in one quick call. Return False if it needs the full path."""
-        if self._due or self._is_measuring:
+        if self._due or self._is_measuring or norm is None:
             return False
-        norm, *losses = _weights.to_host((norm, *self.losses))
+        losses = self.losses
+        if type(norm) is self._plain_tensor and norm.is_cpu and len(losses) == 1:  # each call costs a small model
+            norm, loss = norm.tolist(), losses[0].tolist()
+        else:
+            norm, *parts = _weights.to_host((norm, *losses))
+            loss = sum(parts) if parts else None
         if not 0 < norm < math.inf:
             return False
-        self.losses.clear()
-        self._rates.note(self._basic())
-        is_sound = math.isfinite(loss := sum(losses))
-        if is_sound and self._was_sound and not checks.want_every_step():
+        losses.clear()
+        is_sound = loss is None or math.isfinite(loss)
+        if is_sound and self._is_routine_under == (settings.active, own_rules.edition):
             self._sound_at = time.time()
-        else:
-            self._emit_step(self._steps + 1, norm, loss if losses else None, {"skipped": False})
-            self._was_sound = is_sound
+            self._steps += 1
+            self._full_rate_steps += 1
+            self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
+            return True
+        self._rates.note(self._basic())
+        self._emit_step(self._steps + 1, norm, loss, {"skipped": False})
         self.count(norm, skipped=False)
+        is_warm = self._rates.is_full and self._full_rate_steps > max(lost_update.STEPS, frozen_weights.PATIENCE)
+        if is_sound and is_warm and self._moved and not checks.want_every_step():
+            self._is_routine_under = settings.active, own_rules.edition
         return True
 
     def prepare(self) -> None:
@@ -250,12 +264,12 @@ class Progress:
         more: dict[str, Any],
         remedies: Remedies = NO_REMEDIES,
     ) -> bool:
-        run, self._was_sound = self._run, False
+        run, self._is_routine_under = self._run, None
         if self._step_of:
             run.step = self._step_of()
         fields = {"step": run.step, "role": self._role, "number": number, "gradient_norm": norm, "loss": loss}
         fields.update(learning_rate=self._rates.now, sound_at=self._sound_at)
-        return run.emit(Step.unchecked(run.latest_gap | more, **fields), self._place, remedies)
+        return run.emit(Step(**run.latest_gap | more | fields), self._place, remedies)
 
     def _emit_weights(self, occasion: str, own: Look, **fields: Any) -> None:
         weights = Weights(

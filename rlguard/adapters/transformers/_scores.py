@@ -17,20 +17,21 @@ _THINK = "<think>"
 
 def fields(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> dict[str, Any]:
     """Return the rewards' fields. `scorer` is the trainer, or AsyncGRPO's rollout loop."""
-    rewards, unscored = [sum(map(operator.mul, row, weights)) for row in by_row], [False] * len(by_row)
-    if math.isnan(sum(rewards)):
-        unscored = [all(map(math.isnan, row)) for row in by_row]
-        rewards = [
-            math.nan if skipped else _nansum(row, weights) for row, skipped in zip(by_row, unscored, strict=True)
-        ]
-    if limits := getattr(scorer, "reward_clip_range", None):
-        rewards = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in rewards]
     return {
-        "rewards": tuple(rewards),
-        "unscored": unscored,
+        "rewards": totals(scorer, by_row, weights),
+        "unscored": lambda: [all(map(math.isnan, row)) for row in by_row],
         "rewards_by_function": lambda: dict(zip(names(scorer, weights), zip(*by_row, strict=True), strict=False)),
         "reward_weights": lambda: dict(zip(names(scorer, weights), weights, strict=True)),
     }
+
+
+def totals(scorer: Any, by_row: list[list[float]], weights: Sequence[float]) -> tuple[float, ...]:
+    rewards = [sum(map(operator.mul, row, weights)) for row in by_row]
+    if math.isnan(sum(rewards)):
+        rewards = [math.nan if all(map(math.isnan, row)) else _nansum(row, weights) for row in by_row]
+    if limits := getattr(scorer, "reward_clip_range", None):
+        rewards = [total if math.isnan(total) else min(max(total, limits[0]), limits[1]) for total in rewards]
+    return tuple(rewards)
 
 
 def for_dead_rewards(trainer: Any, functions: int) -> dict[str, Any]:

@@ -19,17 +19,11 @@ class _Loading:
     """It takes each step's batches on the quick path."""
 
     def __init__(self, position: Position, trainer: Any) -> None:
-        self._position, self._trainer = position, trainer
+        self.position, self.trainer = position, trainer
         self._keys: list[str] | None = None
 
-    def begin(self, trainer: Any) -> object:
-        if trainer is not self._trainer:
-            return True
-        self._position.enter(LOADING, trainer.state.global_step + 1)
-        return self.end
-
     def end(self, result: Any) -> None:
-        position, batches = self._position, result[0]
+        position, batches = self.position, result[0]
         position.enter(UPDATING)
         if self._keys is None and batches:
             self._keys = _keys_of_ids(batches[0])
@@ -45,6 +39,13 @@ class _Loading:
             except (KeyError, TypeError, AttributeError, ValueError) as error:  # the batches differ in form
                 signals.pass_on(error)
                 position.memory.tokens.pop(UPDATING, None)
+
+
+def _begins_to_load(args: tuple[Any, ...], outer: Any) -> object:
+    if (loading := outer.notes.get("loading")) is None or args[0] is not loading.trainer:
+        return True
+    loading.position.enter(LOADING, args[0].state.global_step + 1)
+    return loading.end
 
 
 def _keys_of_ids(batch: Any) -> list[str]:
@@ -77,16 +78,10 @@ def begins(call: Call) -> None:
             watch.beat()
 
 
-@train.also(
-    _trainer.BATCHES,
-    inner=True,
-    subclasses=True,
-    fast_path=lambda args, outer: "loading" not in outer.notes or outer.notes["loading"].begin(args[0]),
-)
+@train.also(_trainer.BATCHES, inner=True, subclasses=True, fast_path=_begins_to_load)
 def batches(call: Call) -> HookBody:
     """The quick path has done all, unless it has failed."""
-    assert call.outer
-    end = call.outer.notes["loading"].begin(call.instance) if "loading" in call.outer.notes else None
+    end = _begins_to_load((call.instance,), call.outer)
     yield RUN
     if callable(end):
         end(call.result)

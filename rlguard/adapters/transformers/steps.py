@@ -1,6 +1,7 @@
 """Gives the Steps and the Weights of every transformers.Trainer. Under DeepSpeed, that layer sees the steps."""
 
 import math
+from collections import deque
 from typing import Any
 
 from rlguard.adapters.torch import _optimizers, _weights
@@ -21,8 +22,8 @@ class _Training:
         self.trainer, self._run = trainer, run
         self.accelerator: Any = None
         self.progress: Progress | None = None
-        self.clipped: Any = None
-        """The norm that clipping has returned in this step."""
+        self.clipped: deque[Any] = deque(maxlen=1)
+        """It holds the norm that clipping has returned in this step."""
         self.plain_optimizer: Any = None
         """It is set while nothing but the trainer's own clipping comes between the backward pass and this optimizer."""
 
@@ -43,12 +44,9 @@ class _Training:
             )
         return self.progress
 
-    def note_norm(self, norm: Any) -> None:
-        self.clipped = norm
-
     def norm(self, scaled: bool) -> Any:
         """Return one that all ranks share, or None. It is taken afresh if the user's code may have changed it."""
-        trainer, clipped, self.clipped = self.trainer, self.clipped, None
+        trainer, clipped = self.trainer, self.clipped.pop() if self.clipped else None
         # Otherwise it was the user who clipped, and perhaps only a part.
         from_trainer = clipped is not None and (trainer.args.max_grad_norm or hasattr(trainer, "_get_grad_norm"))
         own_code = _origin.own_callback(trainer, "on_pre_optimizer_step") or _origin.users_code(trainer, *_CLIPPING)
@@ -81,9 +79,9 @@ def _note_loss(args: tuple[Any, ...], outer: Any) -> bool:
 def _is_an_ordinary_step(args: tuple[Any, ...], outer: Any) -> bool:
     """Take the step on the quick path, if it can be. The full one would slow a small model."""
     training = outer.notes["training"]
-    norm, progress = training.clipped, training.progress
-    if args[0] is training.plain_optimizer and norm is not None and progress.take_if_sound(norm):
-        training.clipped = None
+    clipped = training.clipped
+    if args[0] is training.plain_optimizer and clipped and training.progress.take_if_sound(clipped[0]):
+        clipped.clear()
         return True
     return False
 
@@ -119,12 +117,12 @@ def backward(call: Call) -> None:
 @train.also(
     in_accelerate("accelerator:Accelerator.clip_grad_norm_"),
     inner=True,
-    fast_path=lambda args, outer: args[0] is not (own := outer.notes["training"]).accelerator or own.note_norm,
+    fast_path=lambda args, outer: args[0] is not (own := outer.notes["training"]).accelerator or own.clipped.append,
 )
 def clipping(call: Call) -> HookBody:
     yield RUN
     if (training := _training(call.outer)).trainer.accelerator is call.instance:
-        training.clipped = call.result
+        training.clipped.append(call.result)
 
 
 @train.also(

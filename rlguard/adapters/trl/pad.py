@@ -1,15 +1,28 @@
 """Guards `pad`, which every collator and trainer goes through."""
 
+from typing import Any
+
 from rlguard.adapters.torch import _padding
 from rlguard.patch.guard import ATTEMPT, Call, HookBody, guard
 from rlguard.rules.data import dtype_mismatch, empty_batch, malformed_batch
+
+
+def _has_one_dtype(args: tuple[Any, ...], _: object) -> bool:
+    """This is all that a healthy batch costs."""
+    if type(rows := args[0]) is not list:
+        return False
+    dtype = rows[0].dtype
+    for row in rows:  # noqa: SIM110 (a generator would double the cost)
+        if row.dtype is not dtype:
+            return False
+    return True
 
 
 @guard(
     "trl.trainer.utils:pad",
     rules=[empty_batch.RULE, malformed_batch.RULE, dtype_mismatch.RULE],
     reads=["tensors", "padding_value"],
-    fast_path=lambda args, _: type(args[0]) is list and _padding.one_dtype(args[0]),
+    fast_path=_has_one_dtype,
 )
 def pad(call: Call) -> HookBody:
     rows = call["tensors"]

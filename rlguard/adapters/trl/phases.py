@@ -3,7 +3,6 @@
 All is done on the quick path. After an exception the run stays in the phase, which is then the one that failed.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,9 +18,9 @@ from rlguard.rules.phases import GENERATING, SCORING, UPDATING
 
 def _generates(args: tuple[Any, ...], _: object) -> Callable[[Any], None]:
     trainer, position = args[0], run.of(args[0], CHANNEL).position
-    before, inputs = position.visit(GENERATING), args[1] if args[1:] else None
+    before, inputs = position.visit(GENERATING), args[-1]
     if before == UPDATING and type(inputs) is list:
-        position.outstanding[GENERATE] = Outstanding(len(inputs), functools.partial(_rows, trainer, inputs))
+        position.outstanding[GENERATE] = Outstanding(len(inputs), lambda: _rows(trainer, inputs))
 
     def has_generated(batch: Any) -> None:
         """TRL pads the whole generation batch alike, and then splits it into micro-batches."""
@@ -29,7 +28,8 @@ def _generates(args: tuple[Any, ...], _: object) -> Callable[[Any], None]:
         if before == UPDATING:
             position.outstanding.clear()
             if type(batch) is dict:
-                width = sum([getattr(batch.get(key), "shape", (0,))[-1] for key in ("prompt_ids", "completion_ids")])
+                prompts, completions = batch.get("prompt_ids"), batch.get("completion_ids")
+                width = getattr(prompts, "shape", (0,))[-1] + getattr(completions, "shape", (0,))[-1]
                 position.memory.tokens[UPDATING] = width * trainer.args.per_device_train_batch_size
 
     return has_generated

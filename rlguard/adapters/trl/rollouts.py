@@ -1,19 +1,25 @@
 """Gives the Rollouts of GRPO and RLOO, and GRPO's gap to its inference engine."""
 
-import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from rlguard.adapters import _callers
 from rlguard.adapters.torch import _gap
 from rlguard.adapters.transformers import _origin, _scores
-from rlguard.adapters.trl._generation_batch import GENERATE, GenerationBatch
+from rlguard.adapters.trl._generation_batch import (
+    AFTER_IT,
+    BEFORE_THE_ESTIMATOR,
+    GENERATE,
+    OF_ONE_FUNCTION,
+    OF_SEVERAL,
+    GenerationBatch,
+)
 from rlguard.adapters.trl._targets import group_trainers, stable
 from rlguard.events import EarlyRollouts, EngineGap, Rollouts
 from rlguard.patch.guard import RUN, Call, HookBody, Target, frame_of, guard, instance
 from rlguard.rules.repairs import Edits, Remedy
 
-_LOSS = (*_origin.LOSS, "compute_liger_loss")
 TEXTS = frame_of(*group_trainers(GENERATE), local_names=["prompt_ids", "prompt_mask", "completions"], emits=[Rollouts])
 LENGTHS = frame_of(
     *group_trainers(GENERATE, through="0.23.0"),
@@ -32,16 +38,17 @@ _METRIC = "sampling/sampling_logp_difference/mean"
     run_of=instance,
 )
 def generation_batch(call: Call) -> HookBody:
-    memory = call.notes["memory"] = call.memory(call.instance)
-    if "ranks" not in memory:  # accelerate takes long to answer
-        memory["ranks"] = call.instance.accelerator.num_processes
-    batch = call.notes["batch"] = GenerationBatch(call.instance, memory)
+    trainer = call.instance
+    if not (memory := call.memory(trainer)):  # asking for these in each step would slow a small model
+        memory.update(processes=trainer.accelerator.num_processes, run=call.run, place=call.place)
+    batch = call.notes["batch"] = GenerationBatch(call, trainer, memory)
     try:
         yield RUN
-        _announce(call, batch)
+        batch.result = call.result
+        _announce(call, batch, memory)
     finally:
         # They lead back to this call, and would keep its tensors alive.
-        batch.frame = batch.announced = batch.result = None
+        batch.frame = batch.call = batch.result = None
 
 
 @generation_batch.also(
@@ -60,7 +67,7 @@ def rewards(call: Call) -> HookBody:
     if batch.by_function is not call.result:
         batch.glance(call.result)
     # The outcome is awaited if the estimator is safe from them, or if the user's code may yet change them or cope.
-    if not batch.is_readable() or batch.is_finite():
+    if not batch.rewards or batch.is_finite:
         return
     if not (_callers.has_last_word(call) and _origin.is_stock(trainer, GENERATE)):
         return
@@ -71,22 +78,14 @@ def rewards(call: Call) -> HookBody:
             *outer.with_follow_up(lambda finished: batch.finish_leaving_out(finished.result, rows)),
         ]
 
-    batch.announced = batch.fields()
-    users_code = functools.partial(_origin.users_code, trainer, *_LOSS)
-    event = EarlyRollouts(
-        **batch.announced,
-        training=batch.training,
-        baseline="group",
-        users_code=users_code,
-        held_back=lambda: _origin.tools_code(trainer, *_LOSS),
-    )
-    call.emit(event, {Remedy.LEAVE_OUT: leave_out})
+    batch.was_announced = True
+    call.emit(EarlyRollouts.read_from(batch, BEFORE_THE_ESTIMATOR, baseline="group"), {Remedy.LEAVE_OUT: leave_out})
 
 
 @generation_batch.also(
     Target("accelerate.accelerator:Accelerator.gather", framework="trl"),
     inner=True,
-    fast_path=lambda _, outer: outer.notes["batch"].ranks == 1,
+    fast_path=lambda _, outer: outer.notes["batch"].processes == 1,
 )
 def lengths(call: Call) -> HookBody:
     """TRL gathers them for its metrics. A collective of rlguard's own would hang if one rank's guard had failed."""
@@ -97,33 +96,23 @@ def lengths(call: Call) -> HookBody:
             call.outer.notes["batch"].gathered_lengths = call.result
 
 
-def _announce(call: Call, batch: GenerationBatch) -> None:
-    trainer, batch.result = call.instance, call.result
-    if not (batch.announced or batch.all_trls) and (final := batch.variable("rewards_per_func")) is not None:
+def _announce(call: Call, batch: GenerationBatch, memory: dict[str, Any]) -> None:
+    if not (batch.was_announced or batch.all_trls) and (final := batch.variable("rewards_per_func")) is not None:
         batch.read(final)
-    if not batch.is_readable():
+    if not batch.rewards:
         reason = f"its {GENERATE} makes rewards in a way that rlguard cannot read"
-        call.run.coverage.cannot_watch(type(trainer), reason, "rewards")
+        call.run.coverage.cannot_watch(type(batch.trainer), reason, "rewards")
         return
-    fields = dict(batch.announced) if batch.announced else batch.fields()
-    fields["baseline"], fields["advantages"] = batch.baseline, batch.advantages
-    fields["users_code"] = lambda: _origin.users_code(trainer, *_what_comes_later(call))
-    fields["held_back"] = lambda: _origin.tools_code(trainer, *_what_comes_later(call))
     zero = {Remedy.ZERO: batch.zero}
     # After a sound batch of training, another has nothing to show or to clear.
-    memory, sound = call.notes["memory"], not batch.announced and math.isfinite(sum(fields["rewards"]))
-    needed = not (sound and memory.get("sound"))
+    sound = not batch.was_announced and math.isfinite(sum(batch.rewards))
+    if not (batch.was_announced or (sound and memory.get("sound"))):
+        call.emit(EarlyRollouts.read_from(batch, AFTER_IT), {} if batch.scales_over_the_batch else zero)
     if batch.training:
         memory["sound"] = sound
-    if needed and not batch.announced:
-        call.emit(EarlyRollouts(**fields, training=batch.training), {} if batch.scales_over_the_batch else zero)
-    if batch.training:
-        fields.update(batch.for_dead_rewards(), all_masked=trainer.mask_truncated_completions and batch.all_masked)
-        call.emit(Rollouts.unchecked(fields, rewards=fields["rewards"], groups=fields["groups"]), zero)
-
-
-def _what_comes_later(call: Call) -> tuple[str, ...]:
-    return _LOSS if _callers.has_last_word(call) else (GENERATE, *_LOSS)
+        fields = OF_SEVERAL if len(batch.weights) > 1 else OF_ONE_FUNCTION
+        event = Rollouts.read_from(batch, fields, step=batch.step, rewards=batch.rewards, groups=batch.groups)
+        memory["run"].emit(event, memory["place"], zero)
 
 
 @guard(

@@ -48,18 +48,20 @@ class MemoryTrail:
             if tokens > self.fitted.get(phase, 0):
                 self.fitted[phase] = tokens
 
-    def step_has_ended(self, now: float) -> None:
+    def step_has_ended(self, now: float) -> bool:
+        """Return whether the memory was read."""
         if self.tokens != self.fitted:
             self.batch_has_fitted()
         self._steps += 1
         if self._steps > _EVERY_STEP_UNTIL and now - self._read_at < 1:
-            return
+            return False
         self._read_at = now
         self.readings.append(Reading(self._steps, processes.resident_bytes(), self.gpu.in_use()))
         if len(self.readings) > _KEPT:  # the older half is thinned, so both a slow and a sudden leak show
             del self.readings[1 : _KEPT // 2 : 2]
         if self.on_reading and self._steps <= _EVERY_STEP_UNTIL:
             self.on_reading()
+        return True
 
     def gpu_peak(self) -> int | None:
         """The framework may reset the allocator's own peak."""

@@ -70,6 +70,7 @@ class Position:
         """The id of an exception of this step, with the step and the innermost phase that it has left."""
         self.on_change: Callable[[], None] | None = None
         self._spent: dict[str, float] = {}
+        self._ended: list[tuple[int | None, dict[str, float]]] = []
         self._history: dict[str, _Durations] = {}
 
     def enter(self, phase: str, step: int | None = None) -> None:
@@ -102,20 +103,24 @@ class Position:
         return self.step, self.phase
 
     def begin_step(self, step: int | None) -> None:
-        history, self.had_a_new_phase, self.failed_in = self._history, False, None
-        spent, self._spent = self._spent, {}
-        for phase, seconds in spent.items() if self.has_started else ():
-            if (known := history.get(phase)) and seconds <= known.longest and not known.is_first:
-                known.recent.append(seconds)
-            elif known:
-                known.add(seconds)
-            elif len(history) < _MOST_PHASES:
-                history[phase], self.had_a_new_phase = _Durations(seconds), True
+        spent, self._spent, self.had_a_new_phase, self.failed_in = self._spent, {}, False, None
         if self.has_started:
-            self.memory.step_has_ended(self.moved_at)
+            self._ended.append((self.step, spent))
+            if self.memory.step_has_ended(self.moved_at) or not self._history.keys() >= spent.keys():
+                self._take_stock()
         self.step, self.step_began_at, self.has_started = step, self.moved_at, True
         if self.on_change:
             self.on_change()
+
+    def _take_stock(self) -> None:
+        """Quick steps are added up together, once a second."""
+        history, ended, self._ended = self._history, self._ended, []
+        for _, spent in ended:
+            for phase, seconds in spent.items():
+                if phase in history:
+                    history[phase].add(seconds)
+                elif len(history) < _MOST_PHASES:
+                    history[phase], self.had_a_new_phase = _Durations(seconds), True
 
     def move(self) -> None:
         """Note progress within the phase, such as a rollout that has come back."""

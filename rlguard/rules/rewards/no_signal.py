@@ -36,14 +36,19 @@ class History:
 
     def had_a_signal(self, rollouts: Rollouts) -> None:
         first: dict[object, float] = {}
-        pairs = zip(rollouts.groups, rollouts.rewards, strict=True)
-        live = len({group for group, reward in pairs if first.setdefault(group, reward) != reward}) or len(first)
+        differing = set()
+        for group, reward in zip(rollouts.groups, rollouts.rewards, strict=True):
+            if first.setdefault(group, reward) != reward:
+                differing.add(group)
+            if -math.inf < reward < self.lowest:
+                self.lowest = reward
+            if self.highest < reward < math.inf:
+                self.highest = reward
+        live = len(differing) or len(first)
         self.live, self.tied = self.live + live, self.tied + self.flat + len(first) - live
         self.live_batches, self.relapses = self.live_batches + 1, self.relapses + self.reported
         self.flat, self.reported, self.live_at = 0, False, time.time()
         self.flat_means.clear()
-        if rewards := _finite(rollouts.rewards):
-            self.lowest, self.highest = min(self.lowest, *rewards), max(self.highest, *rewards)
 
     def is_at_the_top(self) -> bool:
         top = self.lowest + TOP * (self.highest - self.lowest)
@@ -122,14 +127,14 @@ def _is_flat(rollouts: Rollouts) -> bool:
     if rollouts.any_advantage is False:
         # A batch with no usable reward is `non-finite-reward`.
         return rollouts.no_loss_tokens or (not rollouts.other_signal and bool(groups.usable(rollouts)))
+    # One group with a signal settles it, and nearly always the first is one.
+    if groups.starts_with_a_signal(rollouts):
+        return False
     # Rounding may give tied rewards an advantage, which is no signal.
     return _all_tied(rollouts) and not rollouts.other_signal
 
 
 def _all_tied(rollouts: Rollouts) -> bool:
-    # One group with a signal settles it, and nearly always the first is one.
-    if groups.starts_with_a_signal(rollouts):
-        return False
     compared = groups.usable(rollouts)
     if compared and rollouts.baseline == "batch":
         compared = [[row for rows in compared for row in rows]]
