@@ -98,6 +98,8 @@ def bench(session, name):
     release = BY_NAME[name]
     prepare(session, release)
     session.run("python", "-m", f"integrations.benchmarks.{release.framework}_cost", *session.posargs)
+    if release.framework == "trl":
+        session.run("python", "-m", "integrations.benchmarks.agent_cost")
     if release.framework == "openrlhf":
         session.run("python", "-m", "integrations.benchmarks.check_cost", *session.posargs)
         session.run("python", "-m", "integrations.benchmarks.save_cost")

@@ -20,8 +20,11 @@ TEST_TOOLS = ["pytest==9.2.0", "hypothesis==6.177.3", "wrapt==2.5.2"]
 DASHBOARD = ["tensorboard==2.22.0", "absl-py==2.5.1", "protobuf==7.37.1"]
 """Enough to write a TensorBoard log and read it back."""
 SEARCH = ["optuna==5.1.0", "colorlog==6.12.0"]
+IMAGES = ["pillow==13.0.0"]
 EXTRAS = ["galore-torch==1.0", "bitsandbytes==0.51.0", "tensorly==0.10.0", "megatron-core==0.16.1"]
 """The frameworks would use them if they could be imported, so only single tests put them on the path."""
+QWEN_VISION = ["torchvision==0.28.0", "qwen-vl-utils==0.0.14"]
+"""verl reads images with these. Only its tests of images put them on the path."""
 VOCABULARIES = ["qwen-agent==0.0.34", "llama-models==0.3.0", "trl==1.20.0"]
 """vocabularies.py reads their data files. TRL also serves the tests that need it beside the newest DeepSpeed."""
 # The frameworks' own requirements would pull in flash-attn or vLLM, and skyrl 0.4 declares Python 3.12.
@@ -42,13 +45,15 @@ def prepare(session: nox.Session, release: Release) -> None:
     layers.append(_layer(session, "tools", TEST_TOOLS, []))
     layers.append(_layer(session, "dashboard", DASHBOARD, EXACTLY))
     layers.append(_layer(session, "search", SEARCH, EXACTLY))
+    if release.framework == "trl":
+        layers.append(_layer(session, "images", IMAGES, EXACTLY))
     layers.append(_interpreters_own_torch(session) or _layer(session, "torch", [TORCH], []))
 
     site_packages = Path(_ask(_python(session), "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site_packages / "layers.pth").write_text("".join(f"{layer}\n" for layer in layers))
     shutil.copy(ROOT / "integrations" / "quick_gc.py", site_packages)
     (site_packages / "quick_gc.pth").write_text("import quick_gc\n")
-    for name, packages in (("vocabularies", VOCABULARIES), ("extras", EXTRAS)):
+    for name, packages in (("vocabularies", VOCABULARIES), ("extras", EXTRAS), ("vision", QWEN_VISION)):
         link = Path(session.virtualenv.location) / name
         link.unlink(missing_ok=True)
         link.symlink_to(_layer(session, name, packages, [*EXACTLY, "--no-compile"]))

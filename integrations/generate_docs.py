@@ -15,11 +15,11 @@ QUESTIONS = {
     "Data: does all of it reach training?": "dropped-rows identical-pair malformed-row empty-dataset zero-steps "
     "batch-stride empty-batch malformed-batch ragged-column dtype-mismatch",
     "Tokens: is the model taught the right ones?": "stop-token cut-text no-loss-tokens template-mismatch doubled-bos "
-    "unknown-token",
+    "unknown-token unsampled-token image-mismatch leaky-packing",
     "Rewards: do they carry a signal?": "non-finite-reward malformed-reward no-signal dead-reward tied-group "
-    "reward-head failed-rollout empty-response generation-failed generation-order resampling",
+    "reward-head failed-rollout empty-response generation-failed generation-order resampling unused-setting",
     "Learning: does the model really change?": "non-finite-step frozen-weights lost-update lost-gradient "
-    "policy-mismatch shared-reference",
+    "policy-mismatch shared-reference reference-mismatch",
     "Lifecycle: does the job go on, and end properly?": "stalled out-of-memory",
     "Checkpoints: is what was trained saved, and does a resume continue it?": "bad-checkpoint unsaved-steps bad-resume",
 }

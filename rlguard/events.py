@@ -212,15 +212,29 @@ class BadColumn:
 
 @dataclass(frozen=True)
 class Answer:
-    """One row's answer as the dataset has it, beside the text that carries loss."""
+    """One row, or one side of a pair, as the dataset has it, beside the text that the model gets."""
 
     row: int
     texts: Sequence[str]
+    """The turns that are meant to be taught."""
     rendered: str
     """The whole row as the template writes it. What that leaves out is not expected to be taught."""
-    taught: str
+    taught: Sequence[str]
+    """Each stretch of the text that carries loss."""
     why_not: Callable[[], Reason]
     """It gives the likely reason, if the two differ."""
+    seen: str | None = None
+    """The whole row as the model gets it, where that is put together from pieces."""
+    optional: Sequence[str] = ()
+    """Earlier turns, which may be taught whole or not at all."""
+    chat: Sequence[Mapping[str, Any]] = ()
+    tools: Sequence[Any] = ()
+    teaches_all_roles: bool = False
+    """The loss is meant to cover the whole chat."""
+    why_others: Callable[[], Reason] | None = None
+    """It gives the likely reason, if another role's turn carries loss."""
+    users_header: str = ""
+    """The template opens a user's turn with this."""
 
 
 Source = Callable[[int], Mapping[str, Any] | None]
@@ -361,6 +375,71 @@ class Tokens(Event):
         return ("batches", "generation") if self.teaches == "rollouts" else ("batches",)
 
 
+class Turn(NamedTuple):
+    """The inference engine's answer to one request."""
+
+    start: int
+    """How many tokens the request had."""
+    context: tuple[int, ...]
+    """The last few of them."""
+    ids: tuple[int, ...]
+    log_probs: tuple[float, ...] | None
+
+
+class Trajectories(Event):
+    """A sample of the rollouts as they will be trained on, beside what the engine has returned for them."""
+
+    ids: Field[Sequence[Sequence[int]]] = Field()
+    """Each row is a prompt and all that follows it."""
+    loss_mask: Field[Sequence[Sequence[bool]]] = Field()
+    log_probs: Field[Sequence[Sequence[float] | None]] = Field()
+    """Those that are handed on as the engine's. They belong to the last tokens of their row."""
+    turns: Field[Sequence[Turn]] = Field()
+    """Those of all these rows, in any order and among any others."""
+    tokenizer: Field[Any] = Field()
+
+    parts = ("generation",)
+
+    @property
+    def size(self) -> int:
+        return len(self.ids or ())
+
+
+class Images(Event):
+    """The image placeholders in some rows that are about to reach the model, beside what their images need."""
+
+    placeholders: Field[Sequence[int]] = Field()
+    needed: Field[Sequence[int]] = Field()
+    unit: Field[Literal["token", "image"]] = Field("token")
+    """Where only images are counted, so are their placeholders."""
+    limit: Field[int | None] = Field()
+    """The length to which the rows were cut."""
+    sampled: Field[Sequence[int]] = Field()
+    """For each row, how many placeholders the policy has written itself."""
+    placeholder: Field[tuple[int, str]] = Field()
+    """Its id and its text."""
+    is_fatal: Field[bool] = Field(False)
+    """This model is known to refuse such a row."""
+
+
+class Tools(Event):
+    """The first prompts of a run that offers the policy some tools."""
+
+    offered: Field[Sequence[str]] = Field()
+    """Their names."""
+    prompts: Field[Sequence[str]] = Field()
+
+
+class Plugged(Event):
+    """The reward functions or the tools that a run's settings name, beside those that it has loaded and can reach."""
+
+    noun: Field[str] = Field()
+    given: Field[Mapping[str, str]] = Field()
+    """The file or the model in each setting."""
+    reached: Field[Sequence[str]] = Field()
+    why_not: Field[Reason] = Field()
+
+
 Baseline = Literal["group", "batch", "other", "own"]
 
 
@@ -485,6 +564,30 @@ class EngineGap(Event):
     """The engine samples from the model's own distribution, or one near it."""
     lagging: Field[bool] = Field(False)
     """The engine is meant to be some steps behind."""
+
+
+class ReferenceGap(Event):
+    """How far the policy is from the reference before the first update of a run that has not resumed."""
+
+    kl: Field[float] = Field()
+    """An estimate of the divergence for each token, which may be negative."""
+    tokens: Field[int] = Field()
+    """It is the mean over at least so many."""
+    same_weights: Field[bool] = Field()
+    """Both are known to start from the same."""
+    dropout: Field[Mapping[str, float]] = Field({})
+    """The rate of each kind that is at work in the policy. "layers" is that of its Dropout modules."""
+
+
+class Leak(Event):
+    """What a packed row does when the row before it is changed."""
+
+    change: Field[float] = Field()
+    """How far the model's last state at its first token moves, as a share of that state's size."""
+    has_experts: Field[bool] = Field(False)
+    """The tokens of a batch share the experts' arithmetic, so each rounds the others' results a little."""
+    attention: Field[str] = Field("")
+    """The name of its implementation."""
 
 
 class Weights(Event):

@@ -13,7 +13,7 @@ class Engine:
 
     def __init__(self, reply):
         self.reply = reply
-        self.rollouts = 0
+        self.rollouts, self.log_prob = 0, -1.0
 
     async def generate(self, request, **_):
         first = self.rollouts
@@ -22,7 +22,7 @@ class Engine:
         return {
             "responses": [proof.tokenizer().decode(ids) for ids, _ in replies],
             "response_ids": [list(ids) for ids, _ in replies],
-            "response_logprobs": [[-1.0] * len(ids) for ids, _ in replies],
+            "response_logprobs": [[self.log_prob] * len(ids) for ids, _ in replies],
             "stop_reasons": [reason for _, reason in replies],
         }
 

@@ -13,6 +13,8 @@ EVENTS = {
     "Rollouts": "all_masked any_advantage no_loss_tokens other_signal",
     "EngineGap": "step absolute_gap plain_sampling lagging",
     "Step": "absolute_gap",
+    "Trajectories": "ids loss_mask log_probs turns tokenizer step source_rows",
+    "ReferenceGap": "kl tokens same_weights",
 }
 
 

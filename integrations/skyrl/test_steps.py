@@ -1,7 +1,6 @@
 """Whether the model learns."""
 
 import copy
-import itertools
 import math
 from types import SimpleNamespace
 
@@ -65,13 +64,7 @@ def test_weights_that_do_not_move_or_hardly():
 
 
 def scrambling():
-    batches = itertools.count()
-
-    def edit(output):
-        if next(batches):
-            output["rollout_logprobs"] = [[-9.0] * len(row) for row in output["response_ids"]]
-
-    return edit
+    return lambda _: setattr(rig.build.engine, "log_prob", -9.0)
 
 
 @WITH_DISPATCH

@@ -13,6 +13,7 @@ FILTERED = {"Dataset": "dropped"}
 BATCHES = {"Tokens": "embedding_size frozen_embedding unknown_ids shuffled"}
 ANSWERS = {"Tokens": "stop_ids untrained_stop_ids cut"}
 PAIRS = {"Dataset": "identical"}
+REFERENCE = {"ReferenceGap": "kl tokens same_weights dropout"}
 GENERATION = {"Tokens": "stop_ids ignored_stop_ids cut", "Rollouts": "baseline"}
 GROUPS = {"Rollouts": "all_masked hidden unscored scales_each_function"}
 
@@ -23,14 +24,16 @@ def offline(name, *events, stream=False, **expected):
     return Trainer(action, [STEPS, BATCHES, *events], **expected)
 
 
-def online(name, *events, **expected):
-    action = rig.training(name, PROMPTS, given={"reward_funcs": rig.alternating})
+def online(name, *events, beta=0.1, **expected):
+    action = rig.training(name, PROMPTS, given={"reward_funcs": rig.alternating}, beta=beta)
     return Trainer(action, [STEPS, TABLE, FILTERED, GENERATION, *events], watched=ONLINE, **expected)
 
 
 TRAINERS = {
     "SFT": offline("SFT", TABLE, FILTERED, ANSWERS, {"Dataset": "cuts answers without_loss keeps_a_stop"}),
-    "DPO": offline("DPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts answers", "Setup": "reference_model"}),
+    "DPO": offline(
+        "DPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts answers", "Setup": "reference_model"}, REFERENCE
+    ),
     "Reward": offline("Reward", TABLE, FILTERED, PAIRS, {"Setup": "reward_heads"}, lacking=("loss_mask",)),
     "KTO": offline(
         "KTO", TABLE, FILTERED if VERSION >= (1, 10) else {}, ANSWERS, {"Dataset": "cuts", "Setup": "reference_model"}
@@ -38,8 +41,8 @@ TRAINERS = {
     "CPO": offline("CPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts"}),
     "ORPO": offline("ORPO", TABLE, FILTERED, ANSWERS, PAIRS, {"Dataset": "cuts"}),
     "SFT on a stream": offline("SFT", ANSWERS, {"Dataset": "without_loss"}, stream=True, lacking=("dataset_size",)),
-    "DPO on a stream": offline("DPO", ANSWERS, PAIRS, stream=True, lacking=("dataset_size",)),
-    **{name: online(name, EVERY_RL_LOOP, GROUPS) for name in rig.GROUP_TRAINERS},
+    "DPO on a stream": offline("DPO", ANSWERS, PAIRS, REFERENCE, stream=True, lacking=("dataset_size",)),
+    **{name: online(name, EVERY_RL_LOOP, GROUPS, REFERENCE, beta=0.04) for name in rig.GROUP_TRAINERS},
 }
 if VERSION >= (0, 23):
     TRAINERS["OnlineDPO"] = online(

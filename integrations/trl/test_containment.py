@@ -9,14 +9,23 @@ from transformers import TrainerCallback
 
 import rlguard
 from integrations import containment, mishaps, proof
-from integrations.trl import rig, test_lifecycle, without_constructor
+from integrations.trl import (
+    agent,
+    rig,
+    test_agents,
+    test_first_batch,
+    test_images,
+    test_lifecycle,
+    vision,
+    without_constructor,
+)
 from integrations.trl.rig import PROMPTS, VERSION, pair, training
 from tests import interrupting
 
 SCORED = {"given": {"reward_funcs": rig.alternating}, "max_steps": 1}
 TEXTS = [{"text": "Go left"}] * 4
-# The runs below do not use AsyncGRPO, SDPO or paged generation. tests/test_containment.py breaks those hooks on stubs.
-OUT_OF_REACH = ("async_", "generate_batch", "sdpo")
+# The runs below do not use AsyncGRPO, SDPO, vLLM or paged generation. tests/test_containment.py breaks those on stubs.
+OUT_OF_REACH = ("async_", "generate_batch", "sdpo", "answer_of_vllm")
 # Where TRL counts each function's rewards itself, this one runs only on the way to a crash.
 BEFORE_A_CRASH = "before_each_function"
 
@@ -69,12 +78,17 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
         mishaps.during(training("SFT", TEXTS, max_steps=1, auto_find_batch_size=True), 1, mishaps.allocate),
         saved_in_a_callback,
         training("DPO", [pair()] * 2, max_steps=1, save_strategy="steps", save_steps=1),
+        test_first_batch.rehearsed(training("SFT", TEXTS, max_steps=1)),
+        *[test_agents.with_agent(agent.searching())] * (VERSION >= (1, 0)),
+        *[test_agents.with_tools()] * (rig.TRANSFORMERS >= (5, 13)),
+        *[test_images.training(form, [vision.row(form)] * 2) for form in ("SFT", "GRPO") if VERSION >= (0, 23)],
         *[training("OnlineDPO", PROMPTS, **SCORED)] * (VERSION >= (0, 23)),
     ]
     unreached = containment.break_each_hook(
         ["trl", "transformers"], actions, contained_errors_fail_the_test, alone=alone
     )
     expected = (*OUT_OF_REACH, *["online_dpo"] * (VERSION < (0, 23)))
+    expected += ("trl.agents.",) * (rig.TRANSFORMERS < (5, 13)) + ("trl.images.",) * (VERSION < (0, 23))
     expected += (BEFORE_A_CRASH,) * (VERSION >= (1, 0))
     expected += ("trl.token_crashes.batch_is_loaded",) * (VERSION < (0, 29))  # there no constructor loads a batch
     assert [name for name in unreached if not any(part in name for part in expected)] == []

@@ -15,6 +15,7 @@ from verl.workers import reward_manager
 from integrations import containment, proof
 from integrations.verl import (
     rig,
+    test_agents,
     test_checkpoints,
     test_datasets,
     test_failed_rewards,
@@ -60,6 +61,8 @@ OUT_OF_REACH = {
     "verl.failed_rewards.one_score",
     "verl.failed_rewards.prime",
 }
+if VERSION < (0, 9):  # there the agent worker needs Ray
+    OUT_OF_REACH |= {f"verl.agents.{name}" for name in ("episode", "request", "agent_loop")}
 if not test_rewards.HAS_REWARD_LOOP:  # the agent loop's worker then exists only as a Ray actor
     OUT_OF_REACH |= {
         "verl.empty_responses.padded_outputs",
@@ -112,6 +115,8 @@ def test_a_bug_in_each_hook(contained_errors_fail_the_test, alone):
     actions += [test_learning.older_actor(1)] * (VERSION[:2] == (0, 5))
     if VERSION >= (0, 9):
         actions += [test_long_prompts.in_agent_loop(rl_dataset.RLHFDataset, proof.chat("Door?"))]
+        actions += [test_agents.searching()]
+    actions += [test_agents.scoring(*test_agents.named(test_agents.READ))]
     assert containment.break_each_hook(["verl"], actions, contained_errors_fail_the_test, alone=alone) <= OUT_OF_REACH
 
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from rlguard.cli import _output, _records
+from rlguard.cli import _first_batch, _output, _records
 from rlguard.core import children, rehearsal, settings
 from rlguard.output.log import printable
 from rlguard.preflight import processes
@@ -19,8 +19,6 @@ from rlguard.rules.base import counted
 
 _OTHER_RANKS = {"step": 60.0, "stop": 3.0, "save": 3.0, "submit": 0.0}
 """Seconds for which they are awaited, once one has ended. They may be waiting for that one."""
-_SHOWN = 300
-"""Characters from each end of a long piece of the example."""
 _NO_STEP = {
     "save": "the command was about to save a model before any optimizer step, and was ended there",
     "submit": "the command hands its job to a Ray cluster, where it would train for real, and was ended first; "
@@ -72,7 +70,7 @@ def _notes(folder: Path, kind: str) -> list[dict[str, Any]]:
 
 def _outcome(folder: Path, code: int | None) -> dict[str, Any]:
     job = _records.merge(_records.files_in(folder))
-    plan, example = (next(iter(_notes(folder, kind)), {}) for kind in ("plan", "example"))
+    plan, example, scores = (next(iter(_notes(folder, kind)), {}) for kind in ("plan", "example", "scores"))
     reasons, rows = {end["reason"] for end in _notes(folder, "end")}, plan.get("rows", {})
     is_counted = rows.get("counted")
     findings = sorted(job.findings.values(), key=lambda each: each.first["time"])
@@ -100,6 +98,8 @@ def _outcome(folder: Path, code: int | None) -> dict[str, Any]:
             for each in findings
         ],
         "example": example or None,
+        "scores": scores or None,
+        "verified": job.verified,
         "failed_guards": job.failures,
         # The run was ended before its first step, so only what is known to be out of sight counts.
         "unwatched_trainers": job.coverage.by_trainer(known_at_once=True),
@@ -140,18 +140,15 @@ def _lines(outcome: dict[str, Any]) -> Iterator[str]:
         size = f", of {counted(outcome['batch_size'], 'sample')} each" if outcome["batch_size"] else ""
         yield f"  steps:    {outcome['steps']}{size}" if outcome["steps"] else "  steps:    not known"
     yield f"  findings: {len(outcome['findings']) or 'none'}"
+    yield from (f"  verified: {line}" for line in outcome["verified"])
     yield from (f"  partly guarded: {trainer}: {reason}" for trainer, reason in outcome["unwatched_trainers"].items())
     yield from (f"  not guarded: {target}: {reason}" for target, reason in outcome["failed_guards"].items())
     for finding in outcome["findings"]:
         yield from ("", *finding["message"].split("\n"))
-    if example := outcome["example"]:
-        yield ""
-        yield "A row of the first batch" + (":" if example["on_tokens"] else ", whose loss is not on its tokens:")
-        for piece in example["pieces"]:
-            text = piece["text"]
-            short = text if len(text) < 3 * _SHOWN else f"{text[:_SHOWN]} [...] {text[-_SHOWN:]}"
-            label = "LOSS" if piece["loss"] else ("no loss" if example["on_tokens"] else "")
-            yield f"  {label:<7} {piece['tokens']:>5} | {short}"
+    if outcome["example"]:
+        yield from ("", *_first_batch.row(outcome["example"]))
+    if outcome["scores"]:
+        yield from ("", *_first_batch.scores(outcome["scores"]))
 
 
 def _rows(outcome: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlguard.core import settings, signals
 from rlguard.core.channel import Channel
-from rlguard.events import Event, Rollouts, Source, Tokens
+from rlguard.events import Event, Rollouts, Source, Tokens, Trajectories
 from rlguard.output import log, record
 from rlguard.rules.base import Fault
 
@@ -141,7 +141,7 @@ def reset() -> None:
 
 def _rows_of(event: Event | None, fault: Fault, rank: int | None) -> Iterator[dict[str, Any]]:
     """A fault that names no rows is about the whole batch. Each rank saves those whose text it has."""
-    if not isinstance(event, (Tokens, Rollouts)):
+    if not isinstance(event, (Tokens, Rollouts, Trajectories)):
         return
     for row in fault.rows or range(event.size or 0):
         if event.ranks and rank not in (None, event.ranks[row]):

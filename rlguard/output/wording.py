@@ -3,11 +3,13 @@
 from typing import Any
 
 from rlguard.core.run_state import RunState
-from rlguard.events import Dataset, Event, Setup, Step
+from rlguard.events import Dataset, Event, Images, Setup, Step, Trajectories
 from rlguard.output import log
 from rlguard.rules.base import Fault, numbered
 
 ROWS_KEPT = 20
+_SAMPLES = (Trajectories, Images)
+"""A row's place in one of these is no place in a batch."""
 
 
 def describe(fault: Fault, place: str, run: RunState, event: Event | None, outcome: str) -> tuple[str, dict[str, Any]]:
@@ -39,9 +41,10 @@ def _locate(fault: Fault, event: Event, details: dict[str, Any]) -> list[str]:
     found = {"step": event.step, "ranks": ranks, "source_rows": sources[:ROWS_KEPT]}
     details.update({key: value for key, value in found.items() if value not in (None, [])})
     numbering = f" (by {event.names['source_row']})" if sources and "source_row" in event.names else ""
+    noun = "row" if isinstance(event, (Setup, Step)) else "batch row"
     return [
         "" if event.step is None else f"step {event.step}",
         numbered("rank", ranks),
-        numbered("row" if isinstance(event, (Setup, Step)) else "batch row", fault.rows),
+        "" if isinstance(event, _SAMPLES) else numbered(noun, fault.rows),
         numbered("dataset row", sources) + numbering,
     ]

@@ -30,7 +30,7 @@ class GuardStatus:
 class Unit:
     """A guard at work for one package."""
 
-    __slots__ = ("__dict__", "memories", "on_under", "under_way")  # every call reads these
+    __slots__ = ("__dict__", "__weakref__", "memories", "on_under", "under_way")  # every call reads these
 
     def __init__(self, guard: Guard, package: str, host: Host) -> None:
         self.host = host

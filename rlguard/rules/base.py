@@ -55,6 +55,7 @@ class Symptom(enum.Enum):
     NO_MOVEMENT = enum.auto()
     FLAT_REWARDS = enum.auto()
     NO_STOP = enum.auto()
+    ENGINE_GAP = enum.auto()
 
 
 class Chain(NamedTuple):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from integrations import checking, jobs, proof, ray_sandbox
-from integrations.verl import rig
+from integrations.verl import rig, vision
 
 PROMPTS_PER_STEP = 4
 _HERE = __package__
@@ -40,7 +40,8 @@ _JOB = {
     "trainer.logger": "[file]",
 }
 _IN_THE_PROMPT = {"one empty": "!", "empty everywhere": "#", "one lost": "%", "long": " over the time" * 30}
-"""The engine reads the first three. The other words are reward.py's."""
+_IN_THE_PROMPT |= {"image": " <image>", "sampled image": "@ <image>"}
+"""The engine reads the signs. The other words are reward.py's."""
 _VARIABLES = {
     "PYTHONPATH": proof.ROOT,
     "VERL_PLATFORM": "cpu",
@@ -117,6 +118,7 @@ def _prompts(faults, first=0):
                     *proof.chat(f"Door {first + number}?{_IN_THE_PROMPT.get(fault, '')}"),
                 ],
                 "data_source": "doors",
+                **({"images": [vision.image()] * fault.endswith("image")} if "image" in faults else {}),
                 "reward_model": {"ground_truth": ""},
                 "extra_info": {"index": first + number, "fault": fault},
             }

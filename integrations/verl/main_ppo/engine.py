@@ -7,11 +7,12 @@ from collections import Counter
 
 import ray
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 _ACTOR = "cpu_engine"
+_LONGEST = 6
 SCRAMBLED = "RLGUARD_TEST_SCRAMBLED"
 """This variable names a step. From the end of that step on, each sync spoils a weight."""
 
@@ -19,8 +20,9 @@ SCRAMBLED = "RLGUARD_TEST_SCRAMBLED"
 @ray.remote(num_cpus=0)
 class Sampler:
     def __init__(self, model_path, longest):
-        self._model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_path)).eval()
-        self._longest = longest
+        config = AutoConfig.from_pretrained(model_path)
+        kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+        self._model, self._longest = kind.from_config(config).eval(), min(longest, _LONGEST)
         self._tokenizer = AutoTokenizer.from_pretrained(model_path)
         self._version, self._asked = None, Counter()
 
@@ -45,6 +47,8 @@ class Sampler:
                 scores = self._model(torch.tensor([prompt_ids + answer])).logits[0, -1].log_softmax(-1)
             greedy = not sampling_params["temperature"]
             answer.append(int(scores.argmax() if greedy else torch.multinomial(scores.exp(), 1, generator=draws)))
+            if "?@" in text and len(answer) == 2 and self._asked[tuple(prompt_ids)] == 1:
+                answer[-1] = self._model.config.image_token_id
             log_probs.append(float(scores[answer[-1]]))
         return TokenOutput(
             token_ids=answer,

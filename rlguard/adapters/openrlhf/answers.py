@@ -1,7 +1,7 @@
-"""Shows whether SFTDataset and RewardDataset start a row's answer where they should, and keep it whole."""
+"""Shows whether SFTDataset and RewardDataset teach what a row says, and keep it whole."""
 
 import copy
-import itertools
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -41,7 +41,8 @@ def answers(call: Call) -> HookBody:
         numbers = _templates.sample(size) if _tables.is_table(table) else []
         sources = zip(numbers, _filters.source_rows(filters, numbers, size), strict=True)
         with _vocabulary.left_as_found(tokenizer):
-            return [each for row, source in sources for each in _compared(dataset, row, table, source)]
+            header = _templates.users_header(tokenizer)
+            return [each for row, source in sources for each in _compared(dataset, row, table, source, header)]
 
     def cuts() -> list[Cut]:
         # `identical-pair` goes through every row next, unless the user's code comes between. One pass serves both.
@@ -93,7 +94,7 @@ def _limit(dataset: Any) -> Limit:
     return Limit(dataset.max_length, f"{setting}={dataset.max_length}", effect, f"raise {setting}")
 
 
-def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[Answer]:
+def _compared(dataset: Any, row: int, table: Any, source: int, header: str) -> Iterator[Answer]:
     keys = ("prompt_key", "chosen_key", "rejected_key") if _is_pairs(dataset) else ("input_key", "output_key")
     columns = [getattr(dataset, key) for key in keys]
     (cells,) = _tables.rows_of(table, [source], list(dict.fromkeys(filter(None, columns))))
@@ -105,12 +106,13 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[Answe
     roomy = copy.copy(dataset)
     roomy.max_length = 2**31 - 1
     item, tokenizer = roomy[row], dataset.tokenizer
+    is_multiturn, is_scored = getattr(dataset, "multiturn", False), _is_pairs(dataset) and not dataset.is_dpo
     if _is_pairs(dataset):
-        start = item[4] if dataset.is_dpo else 0
-        taught = [item[0][0, start:].tolist(), item[2][0, start:].tolist()]
+        sides = [item[0][0].tolist(), item[2][0].tolist()]
+        masks = [[is_scored or at >= item[4] for at in range(len(ids))] for ids in sides]
     else:
-        taught = [list(itertools.compress(item[0][0, 1:].tolist(), item[2][0].tolist()))]
-    if getattr(dataset, "multiturn", False) and item[0].shape[-1] > dataset.max_length:
+        sides, masks = [item[0][0].tolist()], [[False, *item[2][0, :-1].tolist()]]
+    if is_multiturn and item[0].shape[-1] > dataset.max_length:
         return  # its turns were measured within the limit
     chats = [_chat(prompt, answer) if dataset.apply_chat_template else None for answer in own]
 
@@ -121,13 +123,28 @@ def _compared(dataset: Any, row: int, table: Any, source: int) -> Iterator[Answe
             return template_mismatch.OTHER_PROMPT
         return _templates.why_answers_start_late(tokenizer, template_mismatch.REWRITTEN)
 
-    for answer, chat, ids in zip(own, chats, taught, strict=True):
+    def why_others(answer: Any) -> Reason:
+        has_other_roles = any(each.get("role") != "assistant" for each in _templates.messages_in(answer))
+        is_written_in = header and any(header in text for text in _templates.answers_in(answer or prompt))
+        is_in_it = is_written_in or (prompt is not None and has_other_roles)
+        return template_mismatch.IN_THE_ANSWER if is_in_it else reason()
+
+    for answer, chat, ids, mask in zip(own, chats, sides, masks, strict=True):
         said = _templates.answers_in(chat or answer)
         whole = dataset.apply_chat_template(chat, tokenize=False) if chat else answer or ""
         # What the tokenizer itself changes, such as the letter case, is not expected either.
-        both = (_vocabulary.encode(tokenizer, whole), ids)
-        rendered, text = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in both)
-        yield Answer(source, said if getattr(dataset, "multiturn", False) else said[-1:], rendered, text, reason)
+        yield Answer(
+            source,
+            said if is_multiturn else said[-1:],
+            _vocabulary.decode(tokenizer, _vocabulary.encode(tokenizer, whole)),
+            _templates.taught_text(tokenizer, ids, mask),
+            reason,
+            seen=_vocabulary.decode(tokenizer, ids),
+            chat=_templates.messages_in(chat),
+            teaches_all_roles=is_scored,
+            why_others=functools.partial(why_others, answer),
+            users_header=header,
+        )
 
 
 def _chat(prompt: Any, answer: Any) -> list[Any]:

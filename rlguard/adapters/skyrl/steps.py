@@ -6,7 +6,7 @@ from typing import Any
 
 from rlguard.adapters.skyrl._layout import backend, both
 from rlguard.adapters.torch import _gap, _models
-from rlguard.events import EngineGap, Setup, Step, Weights
+from rlguard.events import EngineGap, ReferenceGap, Setup, Step, Weights
 from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 
 _GAP = "minibatch_rollout_logprobs_abs_diff_mean"
@@ -15,7 +15,7 @@ _STRATEGY = "distributed.fsdp_strategy:FSDPStrategy"
 
 @guard(
     *both("trainer:RayPPOTrainer.train_critic_and_policy"),
-    emits=[Step, EngineGap],
+    emits=[Step, EngineGap, ReferenceGap],
     reads=["data"],
     run_of=instance,
 )
@@ -25,6 +25,12 @@ def training(call: Call) -> HookBody:
     if engine is not None and policy is not None:
         call.notes["has the gap"] = True
         _announce_gap(call, trainer, _gap.between(engine, policy, data["loss_mask"]))
+    if trainer.global_step == 1 and policy is not None and (reference := data.get("base_action_log_probs")) is not None:
+        settings = trainer.cfg.trainer
+        same = settings.ref.model.path in (None, settings.policy.model.path)
+        call.emit(
+            ReferenceGap(step=1, **_gap.to_the_reference(policy, reference, data["loss_mask"]), same_weights=same)
+        )
     yield RUN
 
 

@@ -1,4 +1,7 @@
-"""Measures the gap between the inference engine's log-probs and the trainer's, for an EngineGap."""
+"""Measures the gap between the inference engine's log-probs and the trainer's, for an EngineGap.
+
+It also measures that between the policy's and the reference's, for a ReferenceGap.
+"""
 
 from typing import Any
 
@@ -15,6 +18,12 @@ def of_differences(differences: Any) -> dict[str, float | None]:
     differences = differences.float()
     absolute = float(differences.abs().mean())
     return {"log_prob_gap": float(differences.mean()), "absolute_gap": absolute or None}
+
+
+def to_the_reference(policy: Any, reference: Any, mask: Any) -> dict[str, Any]:
+    """The estimate is never negative, so that the tokens' differences do not cancel out."""
+    differences = (reference - policy)[mask.bool()].float()
+    return {"kl": float((differences.exp() - differences - 1).mean()), "tokens": len(differences)}
 
 
 def is_plain(settings: Any) -> bool:

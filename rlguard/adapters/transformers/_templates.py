@@ -1,14 +1,18 @@
 """Tries a chat template on a chat of rlguard's own, and picks the rows to compare with their answers."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rlguard.adapters.transformers import _vocabulary
 from rlguard.core import signals
 from rlguard.events import Reason
-from rlguard.rules.tokens import template_mismatch
+from rlguard.rules.tokens import chats, sampled, template_mismatch
 
 _QUESTION = [{"role": "user", "content": "Which way?"}]
 _ANSWER = [{"role": "assistant", "content": "Left."}]
+_FOLLOW_UP = [{"role": "user", "content": "How far?"}]
 _SAMPLED = 16
 
 
@@ -21,10 +25,36 @@ def answers_in(cell: Any) -> list[str]:
     """Return a text, or what the assistant says in a list of messages."""
     if isinstance(cell, str):
         return [cell]
-    messages = [each for each in cell if isinstance(each, Mapping)] if isinstance(cell, list) else []
-    return [
-        each["content"] for each in messages if each.get("role") == "assistant" and type(each.get("content")) is str
-    ]
+    return [chats.text_of(each) for each in messages_in(cell) if each.get("role") == "assistant"]
+
+
+def messages_in(*cells: Any) -> list[Mapping[str, Any]]:
+    return [each for cell in cells if isinstance(cell, list) for each in cell if isinstance(each, Mapping)]
+
+
+def tools_in(cell: Any) -> list[Any]:
+    """Trainers take them as a list, or as JSON text."""
+    with signals.suppress(ValueError):
+        tools = json.loads(cell) if isinstance(cell, str) else cell
+        return list(tools) if isinstance(tools, list) else []
+    return []
+
+
+def taught_text(tokenizer: Any, ids: Sequence[int], mask: Iterable[object]) -> list[str]:
+    """Return each stretch of the text that carries loss."""
+    places = sampled.stretches(list(map(bool, mask)))
+    return [_vocabulary.decode(tokenizer, ids[each.start : each.stop]) for each in places]
+
+
+def users_header(tokenizer: Any) -> str:
+    """Return what the template writes before a user's later turn and not after an answer, if that holds markup."""
+    with signals.suppress(Exception):
+        text = str(tokenizer.apply_chat_template([*_QUESTION, *_ANSWER, *_FOLLOW_UP], tokenize=False))
+        between = text.partition(_ANSWER[0]["content"])[2].partition(_FOLLOW_UP[0]["content"])[0]
+        closing = _renderings(tokenizer)[2].partition(_ANSWER[0]["content"])[2]
+        header = between[_shared(between, closing) :].strip() if between.startswith(closing.strip()) else ""
+        return header if re.search(r"<[^<>]+>|\[[A-Z_]+\]", header) else ""
+    return ""
 
 
 def has_answer(tokenizer: Any, text: str) -> bool:

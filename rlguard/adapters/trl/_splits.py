@@ -13,6 +13,7 @@ from rlguard.events import EVAL_SET, Dataset, Reason
 from rlguard.patch.call import Call
 
 TRAIN = "training set"
+WITH_IMAGES = "a batch with images"
 UNPAIRED = "numbered after unpairing"
 GIVEN_EMPTY = Reason("it was empty when given", "check how it is loaded")
 _AS_HELD = "numbered as the trainer holds it"

@@ -28,11 +28,20 @@ def chat(dataset: Any, row: int) -> Any:
     )
 
 
-def with_limit(dataset: Any, tokens: int) -> Any:
+def with_limit(dataset: Any, tokens: int, truncation: str = "right") -> Any:
     """Return a twin that shares the rows, and cuts them elsewhere."""
     twin = copy.copy(dataset)
-    twin.max_length, twin.truncation = tokens, "right"
+    twin.max_length, twin.truncation, twin.is_rlguards_twin = tokens, truncation, True
     return twin
+
+
+def item(dataset: Any, row: int) -> Any:
+    """Return the row as verl makes it. The run has not come to it, so no guard on reading a row judges it."""
+    return with_limit(dataset, dataset.max_length, dataset.truncation)[row]
+
+
+def has_images(dataset: Any) -> bool:
+    return getattr(dataset, "processor", None) is not None
 
 
 def is_surveyed(dataset: Any) -> bool:

@@ -1,5 +1,6 @@
-"""Gives the Rollouts of every verl trainer, and the gap to its rollout engine, in the trainer's process."""
+"""Gives the Rollouts of every verl trainer, and the gaps to its engine and its reference, in the trainer's process."""
 
+import functools
 from numbers import Real
 from typing import Any
 
@@ -7,7 +8,7 @@ from rlguard.adapters.torch import _gap
 from rlguard.adapters.verl import _trainer
 from rlguard.adapters.verl._names import REWARD_FUNCTION
 from rlguard.adapters.verl._scored_batch import ScoredBatch
-from rlguard.events import EarlyRollouts, EngineGap, Rollouts
+from rlguard.events import EarlyRollouts, EngineGap, ReferenceGap, Rollouts
 from rlguard.patch.guard import RUN, Call, HookBody, Target, guard
 from rlguard.rules.repairs import Remedy
 
@@ -98,3 +99,17 @@ def _describe(call: Call) -> None:
             lagging=mode not in (None, "sync") or "Async" in names or "OneStepOff" in names,
         )
     )
+
+
+@guard("verl.trainer.ppo.ray_trainer:compute_advantage", emits=[ReferenceGap], reads=["data"], run_of=_trainer.of)
+def reference(call: Call) -> None:
+    tensors, trainer = call["data"].batch, _trainer.of(call)
+    keys = ("old_log_probs", "ref_log_prob", "response_mask")
+    if getattr(trainer, "global_steps", None) != 1 or tensors is None or any(key not in tensors for key in keys):
+        return
+    settings = functools.partial(_trainer.setting, trainer.config)
+    # In bypass mode, the old log-probs are the engine's.
+    if not settings("algorithm.rollout_correction.bypass_mode"):
+        same = settings("actor_rollout_ref.ref.model.path") in (None, settings("actor_rollout_ref.model.path"))
+        same = same and not settings("actor_rollout_ref.model.lora_adapter_path")
+        call.emit(ReferenceGap(step=1, **_gap.to_the_reference(*(tensors[key] for key in keys)), same_weights=same))

@@ -1,6 +1,6 @@
 """verl's SFT dataset renders each message alone, which not every chat template allows."""
 
-import itertools
+import functools
 from typing import Any
 
 from rlguard.adapters import _callers
@@ -16,6 +16,7 @@ from rlguard.rules.tokens import template_mismatch
 _MOST_ORDERS = 16
 _SLACK = 1024
 """Tokens that the single turns may have over the whole chat. verl pads a row to its limit."""
+_ROOM_FOR_IMAGES = 32_768
 _OWN_DATASET = "set data.custom_cls to a dataset that renders each chat whole"
 _ALONE = Reason("verl renders each turn alone, and the chat template then leaves that part out", _OWN_DATASET)
 
@@ -31,16 +32,16 @@ _ALONE = Reason("verl renders each turn alone, and the chat template then leaves
 def answers(call: Call) -> HookBody:
     yield ATTEMPT
     dataset = call.instance
-    if not _sft.is_surveyed(dataset) or getattr(dataset, "processor", None) is not None:
+    if not _sft.is_surveyed(dataset):
         return
     if call.error is not None:
-        yield _probe_failed(call)
+        yield None if _sft.has_images(dataset) else _probe_failed(call)
     elif not hasattr(dataset, "messages"):
         call.emit(_sft.event(call, has_eos=dataset.tokenizer.eos_token is not None or not len(dataset)))
     elif call.wants(template_mismatch.RULE):
         with _vocabulary.left_as_found(dataset.tokenizer):
             sample, refused = _compare(dataset)
-        if fault := _refused(call, refused):
+        if not _sft.has_images(dataset) and (fault := _refused(call, refused)):
             yield fault
         else:
             call.emit(_sft.event(call, answers=sample))
@@ -57,26 +58,36 @@ def _probe_failed(call: Call) -> Fault | None:
 
 def _compare(dataset: Any) -> tuple[list[Answer], dict[int, Exception]]:
     """Return the answers of a sample, and the errors of those of its rows that verl cannot make."""
-    sample, refused = [], {}
+    sample, refused, tokenizer = [], {}, dataset.tokenizer
+    header = _templates.users_header(tokenizer)
     for row in _rows_to_try(dataset):
         if (whole := _whole(dataset, row)) is None:
             continue
+        limit = _long_rows.most_tokens(whole) + (_ROOM_FOR_IMAGES if _sft.has_images(dataset) else _SLACK)
         try:
-            item = _sft.with_limit(dataset, _long_rows.most_tokens(whole) + _SLACK)[row]
+            item = _sft.with_limit(dataset, limit)[row]
         except Exception as error:
             signals.pass_on(error)
             refused[row] = error
             continue
-        taught = list(itertools.compress(item["input_ids"].tolist(), item["loss_mask"].tolist()))
-        texts = (
-            _vocabulary.decode(dataset.tokenizer, ids) for ids in (_vocabulary.encode(dataset.tokenizer, whole), taught)
+        if len(item["input_ids"]) == limit and item.get("attention_mask", [True])[-1]:  # it is cut even so
+            continue
+        chat, ids = _sft.chat(dataset, row), item["input_ids"].tolist()
+        said = _templates.answers_in(chat)
+        is_written_in = header and any(header in text for text in said)
+        answer = Answer(
+            row,
+            said,
+            _vocabulary.decode(tokenizer, _vocabulary.encode(tokenizer, whole)),
+            _templates.taught_text(tokenizer, ids, item["loss_mask"].tolist()),
+            functools.partial(_templates.why_answers_start_late, tokenizer, _ALONE, **_options(dataset, row)),
+            seen=None if _sft.has_images(dataset) else _vocabulary.decode(tokenizer, ids),
+            chat=_templates.messages_in(chat),
+            tools=_templates.tools_in(_tools(dataset, row)),
+            why_others=(lambda: template_mismatch.IN_THE_ANSWER) if is_written_in else None,
+            users_header=header,
         )
-        said, options = _templates.answers_in(_sft.chat(dataset, row)), _options(dataset, row)
-
-        def reason(options: dict[str, Any] = options) -> Reason:
-            return _templates.why_answers_start_late(dataset.tokenizer, _ALONE, **options)
-
-        sample.append(Answer(row, said, next(texts), next(texts), reason))
+        sample.append(answer)
     return sample, refused
 
 
@@ -112,10 +123,13 @@ def _options(dataset: Any, row: int) -> dict[str, Any]:
     return options | ({"enable_thinking": thinking} if isinstance(thinking, bool) else {})
 
 
+def _tools(dataset: Any, row: int) -> Any:
+    return dataset.tools[row] if getattr(dataset, "tools", None) is not None else None
+
+
 def _whole(dataset: Any, row: int) -> str | None:
     """Return the chat as the template renders it in one piece, or None if it does not."""
-    tools = dataset.tools[row] if getattr(dataset, "tools", None) is not None else None
     with signals.suppress(Exception):
-        chat = _sft.chat(dataset, row)
+        chat, tools = _sft.chat(dataset, row), _tools(dataset, row)
         return str(dataset.tokenizer.apply_chat_template(chat, tools=tools, tokenize=False, **_options(dataset, row)))
     return None

@@ -24,7 +24,9 @@ def survey(call: Call) -> HookBody:
     call.emit(_sft.event(call, dropped={}, bad_columns=lambda: _malformed(call)))
     found, refuses, unanswered = _too_long(dataset), dataset.truncation == "error", _unanswered(dataset)
     filled = (
-        [] if refuses else [row for row in found.rows if row not in unanswered and not dataset[row]["loss_mask"].any()]
+        []
+        if refuses
+        else [row for row in found.rows if row not in unanswered and not _sft.item(dataset, row)["loss_mask"].any()]
     )
     setting = f"{_SETTING}={dataset.max_length}"
     roles = quoted(dict.fromkeys(role for roles in unanswered.values() for role in roles), shown=5)
@@ -58,7 +60,7 @@ def _malformed(call: Call) -> list[BadColumn]:
 
 def _keeps_a_stop(dataset: Any, row: int) -> bool:
     """Any special token may be one, as the model is not known here. The older dataset marks the place before it."""
-    item, special = dataset[row], _vocabulary.special_tokens(dataset.tokenizer)
+    item, special = _sft.item(dataset, row), _vocabulary.special_tokens(dataset.tokenizer)
     ids = item["input_ids"].tolist()[not hasattr(dataset, "messages") :]
     return any(loss and each in special for each, loss in zip(ids, item["loss_mask"].tolist(), strict=False))
 

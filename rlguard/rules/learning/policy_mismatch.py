@@ -1,4 +1,5 @@
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class History:
     first: float = 0.0
     usual: tuple[float, float] | None = None
     """The mean and the absolute gap of the last batch that was sound."""
+    sound_at: float = 0.0
     stale: int = 0
     failed: bool = False
 
@@ -47,7 +49,7 @@ def _broken(gap: EngineGap, absolute: float, history: History) -> Fault | None:
     mean = gap.log_prob_gap or 0.0
     usual = (0.0, 0.0) if gap.plain_sampling else history.usual or (mean, absolute)
     if mean - usual[0] <= BROKEN_MEAN and absolute - usual[1] <= BROKEN_ABSOLUTE:
-        history.usual = mean, absolute
+        history.usual, history.sound_at = (mean, absolute), time.time()
         return None
     before = "from the first batch of this job on" if history.usual is None else f"up from {history.usual[1]:.2g}"
     return Fault(
@@ -57,7 +59,7 @@ def _broken(gap: EngineGap, absolute: float, history: History) -> Fault | None:
         fix="check the weight sync, and the engine's load format and quantisation",
         details={"absolute_gap": absolute},
         on_every_rank=True,
-        chain=Chain(explains=[Symptom.FLAT_REWARDS, Symptom.NO_GRADIENT]),
+        chain=Chain([Symptom.FLAT_REWARDS, Symptom.NO_GRADIENT], symptom=Symptom.ENGINE_GAP, since=history.sound_at),
     )
 
 

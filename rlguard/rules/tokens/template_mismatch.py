@@ -1,14 +1,17 @@
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rlguard.events import Answer, Dataset, Reason
 from rlguard.rules.base import Fault, Rule, Share, quoted
 from rlguard.rules.data import in_dataset
+from rlguard.rules.tokens import chats
 
-RULE = Rule("template-mismatch", "warn", "datasets", "The tokens that carry loss are not the row's answer")
+RULE = Rule("template-mismatch", "warn", "datasets", "The text that is taught is not what the row says")
 
 _HEAD = 32
-"""The characters of an answer that are looked for. A template may rewrite what comes later, such as a tool call."""
+"""The characters that are looked for at each end of a turn. A template may rewrite what lies between."""
+_TELLING = 12
+"""A shorter text may stand in an answer by chance."""
 _TAGS = re.compile(r"^(<[^<>]{1,40}>|\[[A-Z_/]{1,20}\])+")
 """An answer may open with markup that the generation prompt rightly supplies, such as <think>."""
 
@@ -21,11 +24,19 @@ OTHER_PROMPT = Reason(
     "give both the same turns before the last",
 )
 MARKED = Reason(
-    "the chat template's {% generation %} block starts after the answer does", "move that mark in the chat template"
+    "the chat template's {% generation %} block does not cover the whole answer", "move that mark in the chat template"
 )
 REWRITTEN = Reason(
     "the chat template renders the earlier turns differently once the answer follows them",
     "use a chat template that leaves earlier turns as they are",
+)
+IN_THE_ANSWER = Reason(
+    "the answer itself holds turns of other roles, and all of it is taught", "end the answer before them, or mask them"
+)
+_NULLS = "a tool has another tool's arguments, as nulls"
+_FILLED_IN = Reason(
+    "the table gives all calls the same keys, and fills those that a call lacks with null",
+    "store `tools` and each call's `arguments` as JSON text or a Json feature, or drop the nulls as the rows are read",
 )
 
 
@@ -39,15 +50,27 @@ def longer_prompt(surplus: str) -> Reason:
 
 @RULE.on(Dataset, needs=["answers"])
 def check(dataset: Dataset) -> Iterator[Fault]:
-    wrong: dict[int, Answer] = {}
-    for answer in dataset.answers:
-        if not _is_taught(answer):
-            wrong.setdefault(answer.row, answer)
-    if wrong:
-        tried, reason = len({answer.row for answer in dataset.answers}), next(iter(wrong.values())).why_not()
-        what = f"in {len(wrong)} of {tried} rows that were tried, the answer's start carries no loss"
+    """A row is reported for its first flaw, as the others may follow from that."""
+    answers, tried = dataset.answers, len({answer.row for answer in dataset.answers})
+    owners = chats.tools_by_argument(answer.chat for answer in answers)
+    flaws: dict[str, Callable[[Answer], object]] = {
+        "the answer's start carries no loss": _lacks_a_start,
+        "the model does not get all of the row's turns": _lacks_a_turn,
+        "the end of an answer carries no loss": _lacks_an_end,
+        "text of the user's or a tool's carries loss": _teaches_another_role,
+        _NULLS: lambda answer: _has_foreign_nulls(answer, owners),
+    }
+    reported: set[int] = set()
+    for flaw, has_it in flaws.items():
+        wrong = {each.row: each for each in reversed(answers) if each.row not in reported and has_it(each)}
+        if not wrong:
+            continue
+        reported.update(wrong)
+        first, what = wrong[min(wrong)], f"in {len(wrong)} of {tried} rows that were tried, {flaw}"
+        why = first.why_others if has_it is _teaches_another_role and first.why_others else first.why_not
+        reason = _FILLED_IN if flaw == _NULLS else why()
         is_slight = reason is MERGED and 2 * sum(map(_loses_half, wrong.values())) < len(wrong)
-        yield in_dataset.fault(RULE, dataset, what, reason, list(wrong), routine=is_slight)
+        yield in_dataset.fault(RULE, dataset, what, reason, sorted(wrong), routine=is_slight)
 
 
 def in_pieces(rows: Sequence[int], size: int, cause: str, fix: str, *, fatal: bool) -> Fault:
@@ -62,14 +85,61 @@ def in_pieces(rows: Sequence[int], size: int, cause: str, fix: str, *, fatal: bo
     )
 
 
-def _is_taught(answer: Answer) -> bool:
-    heads = (_TAGS.sub("", _squeezed(text))[:_HEAD] for text in answer.texts)
-    return all(head not in _squeezed(answer.rendered) or head in _squeezed(answer.taught) for head in heads)
+def _lacks_a_start(answer: Answer) -> bool:
+    begun = (text for text in answer.optional if _is_taught(answer, _end(text)))
+    return any(_is_lost(answer, _start(text)) for text in (*answer.texts, *begun))
+
+
+def _lacks_an_end(answer: Answer) -> bool:
+    begun = (text for text in answer.optional if _is_taught(answer, _start(text)))
+    return any(_is_lost(answer, _end(text)) for text in (*answer.texts, *begun))
+
+
+def _lacks_a_turn(answer: Answer) -> bool:
+    if answer.seen is None:
+        return False
+    rendered, seen = _squeezed(answer.rendered), _squeezed(answer.seen)
+    texts = (_squeezed(chats.text_of(message)) for message in answer.chat)
+    return any(text in rendered and text not in seen for text in texts)
+
+
+def _teaches_another_role(answer: Answer) -> bool:
+    if answer.teaches_all_roles:
+        return False
+    # Some models end their turn by opening the user's, so that header alone is rightly taught.
+    header = _squeezed(answer.users_header)
+    if header and any(_squeezed(stretch).partition(header)[2] for stretch in answer.taught):
+        return True
+    own = _squeezed(" ".join([*answer.texts, *chats.all_that_the_assistant_writes(answer.chat)]))
+    others = (_start(chats.text_of(each)) for each in answer.chat if each.get("role") != "assistant")
+    return any(len(text) >= _TELLING and text not in own and _is_taught(answer, text) for text in others)
+
+
+def _has_foreign_nulls(answer: Answer, owners: dict[str, set[str]]) -> bool:
+    keys = chats.foreign_nulls(answer.chat, answer.tools, owners)
+    return any(re.search(rf"{re.escape(key)}\W{{1,6}}(null|None)\b", answer.seen or answer.rendered) for key in keys)
+
+
+def _start(text: str) -> str:
+    return _TAGS.sub("", _squeezed(text))[:_HEAD]
+
+
+def _end(text: str) -> str:
+    """A template may drop the reasoning of an earlier turn, and a framework a stop token that the text ends on."""
+    return re.sub(r"(<[^<>]{1,40}>)+$", "", _squeezed(text.rpartition("</think>")[2])[-4 * _HEAD :])[-_HEAD:]
+
+
+def _is_taught(answer: Answer, text: str) -> bool:
+    return len(text) >= _TELLING and text in _squeezed("".join(answer.taught))
+
+
+def _is_lost(answer: Answer, text: str) -> bool:
+    return text in _squeezed(answer.rendered) and text not in _squeezed("".join(answer.taught))
 
 
 def _loses_half(answer: Answer) -> bool:
     text = _squeezed(re.sub(r"<[^<>]{1,40}>$", "", answer.texts[-1]))
-    return text[len(text) // 2 :][:_HEAD] not in _squeezed(answer.taught)
+    return text[len(text) // 2 :][:_HEAD] not in _squeezed("".join(answer.taught))
 
 
 def _squeezed(text: str) -> str:
