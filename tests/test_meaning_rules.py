@@ -125,7 +125,7 @@ def test_a_reward_function_that_is_not_reached():
     [
         ({"placeholders": [64, 40], "needed": [64, 64], "limit": 48}, "40 image tokens, and its images need 64"),
         ({"placeholders": [0, 2], "needed": [0, 1], "unit": "image"}, "take '<image>' out of the text"),
-        ({"placeholders": [1, 1], "needed": [1, 2], "unit": "image"}, "writes no placeholder"),
+        ({"placeholders": [1, 1], "needed": [1, 2], "unit": "image"}, "has no placeholder"),
         ({"sampled": [0, 3]}, "sampling the token 5"),
     ],
 )

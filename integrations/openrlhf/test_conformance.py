@@ -36,7 +36,9 @@ TRAINERS = {
     # It holds 1% of the rows out, and crashes if that is none.
     "train_rm": Trainer(offline("rm", pair(), batch=50), [ROWS, BATCHES, PAIRS], lacking=("loss_mask",)),
     "train_ppo_ray": Trainer(
-        in_one_process(rows()), [ROWS, EVERY_RL_LOOP, RL_LOOP, EPISODES], watched=(*ONLINE, "checkpoints")
+        in_one_process(rows()),
+        [ROWS, EVERY_RL_LOOP, RL_LOOP, EPISODES, {"Plugged": "given reached"}],
+        watched=(*ONLINE, "checkpoints"),
     ),
 }
 

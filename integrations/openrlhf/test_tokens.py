@@ -50,7 +50,8 @@ def test_the_default_template_ends_on_a_space(answer, printed):
 def test_real_tokenizers_with_their_own_templates(family):
     tokenizer, turns = vocabularies.load(family), chat("Hi", "Hello there.", "Tide?")
     untouched(sft([{"input": turns, "output": GOOD}], tokenizer))
-    untouched(sft([{"input": turns + GOOD}], tokenizer, output_key=None, multiturn=True))
+    if family != "qwen3":  # test_agents.py shows how its template shifts that mask
+        untouched(sft([{"input": turns + GOOD}], tokenizer, output_key=None, multiturn=True))
     untouched(dpo([pair(turns, GOOD, BAD)], tokenizer))
 
 

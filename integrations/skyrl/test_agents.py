@@ -9,6 +9,7 @@ from integrations.skyrl.rig import LEGACY, training
 from integrations.skyrl.test_dialogues import SEVERAL_TURNS, STEP_WISE
 from integrations.skyrl.test_steps import WITH_DISPATCH
 
+REGULAR = {"algorithm__policy_loss_type": "regular"}
 TWO_TURNS = test_dialogues.settings_for("TwoTurns", SEVERAL_TURNS)
 
 
@@ -68,7 +69,10 @@ def test_the_fully_async_trainer():
 @WITH_DISPATCH
 def test_the_mask_is_named_instead_of_the_weight_sync():
     shown = prove(
-        workers.training(2, settings=TWO_TURNS, edit=lambda: all_ones), "policy-mismatch", "warn", "loss_masks"
+        workers.training(2, settings=TWO_TURNS | REGULAR, edit=lambda: all_ones),
+        "policy-mismatch",
+        "warn",
+        "loss_masks",
     )
     assert shown.messages == ["unsampled-token"]
 
@@ -83,5 +87,6 @@ def test_a_reference_that_differs_before_any_update(monkeypatch):
         return batch
 
     monkeypatch.setattr(rig.TRAINER.RayPPOTrainer, "fwd_logprobs_values_reward", with_another_reference)
-    prove(workers.training(2), "reference-mismatch", "warn", "0.37 nats")
-    untouched(workers.training(2, settings={"ref__model__path": "another"}))
+    prove(workers.training(2, settings=REGULAR), "reference-mismatch", "warn", "0.37 nats")
+    prove(workers.training(2, kl=0.37), "reference-mismatch", "warn", "0.37 nats")
+    untouched(workers.training(2, settings={"ref__model__path": "another"}, kl=0.37))

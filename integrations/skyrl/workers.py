@@ -54,7 +54,7 @@ class Worker:
             self.strategy.save_checkpoint(self.model, str(folder), 0, self.optimizer)
 
 
-def training(rows, *, settings=None, edit=None, score=None, **options):
+def training(rows, *, settings=None, edit=None, score=None, kl=0.0, **options):
     """An action that runs the trainer's own update loop too, and returns the weights."""
 
     def action():
@@ -68,7 +68,7 @@ def training(rows, *, settings=None, edit=None, score=None, **options):
             utilities = importlib.import_module(f"{_BACKEND}.workers.worker_utils")
             gaps = getattr(utilities, "compute_minibatch_rollout_logprob_diff_metrics", lambda *_: {})
             engine = batch.get("rollout_logprobs")
-            metrics = {"policy_loss": 0.0} | gaps(
+            metrics = {"policy_loss": 0.0, "policy_kl": kl} | gaps(
                 torch.full_like(batch["advantages"], -1.0), engine, batch["loss_mask"]
             )
             return SimpleNamespace(metrics=metrics) if hasattr(rig.TRAINER, "loss_fn_outputs_to_tensor") else metrics

@@ -24,7 +24,8 @@ def training(form, rows, template=vision.TEMPLATE, **settings):
 
 @pytest.mark.parametrize("form", [*FORMS, "GRPO"])
 def test_a_healthy_run_with_text_among_the_images(form):
-    rows = [row(form, question, images=int(question != SOME_QUESTIONS[1])) for question in SOME_QUESTIONS]
+    mixes = VERSION >= (1, 0) and form != "GRPO"  # older processors refuse a row without an image
+    rows = [row(form, question, images=int(question != SOME_QUESTIONS[1] or not mixes)) for question in SOME_QUESTIONS]
     assert untouched(training(form, rows)).moved
 
 
@@ -52,6 +53,14 @@ def test_a_placeholder_that_the_policy_samples():
     )
     assert isinstance(shown.bare, Crash)
     untouched(training("GRPO", rows, generation_kwargs=eager | {"suppress_tokens": [number]}))
+
+
+def test_images_in_a_column_that_grpo_does_not_read():
+    rows = [row("prompts", question) for question in SOME_QUESTIONS]
+    if VERSION >= (0, 26):
+        untouched(training("GRPO", rows))
+    else:
+        prove(training("GRPO", rows), "image-mismatch", "warn", "0 image placeholders for 1 image", "column 'image'")
 
 
 @pytest.mark.parametrize(

@@ -54,4 +54,5 @@ def row(form, question="What is it?", answer="A red square.", images=1):
         "DPO": {"prompt": [asked], "chosen": [said], "rejected": [said | {"content": "No idea."}]},
         "KTO": {"prompt": [asked], "completion": [said], "label": True},
     }.get(form, {"prompt": [asked]})
-    return columns | {"images": [Image.new("RGB", (16, 16), (200, 0, 0))] * images}
+    pictures = [Image.new("RGB", (16, 16), (200, 0, 0))] * images
+    return columns | ({"image": pictures[0]} if form == "GRPO" else {"images": pictures})

@@ -33,7 +33,9 @@ def test_a_placeholder_that_the_policy_samples():
         command.run(["image", "sampled image"], guarded=guarded, settings=settings, variables=WITH_VISION)
         for guarded in (False, True)
     )
-    print(bare.output[-3500:], "=" * 50, job.output[-2500:], job.rules, list(bare.result))
     assert bare.result[1]["actor/grad_norm"] == pytest.approx(job.result[1]["actor/grad_norm"], rel=1e-4)
-    assert bare.done.returncode != 0 and 2 not in bare.result
-    job.assert_stopped_by("image-mismatch", "step 2", "dataset row 5", "logit_bias")
+    # V1 drops the sample, and logs an error that names neither the row nor the cause.
+    assert bare.done.returncode == job.done.returncode == 0 and "coroutine raised StopIteration" in bare.output
+    (message,) = job.messages("image-mismatch")
+    assert all(phrase in message for phrase in ("step 2", "dataset row 5", "logit_bias")), message
+    assert sorted(job.rules) == ["failed-rollout", "image-mismatch"]

@@ -25,12 +25,11 @@ def training(call: Call) -> HookBody:
     if engine is not None and policy is not None:
         call.notes["has the gap"] = True
         _announce_gap(call, trainer, _gap.between(engine, policy, data["loss_mask"]))
-    if trainer.global_step == 1 and policy is not None and (reference := data.get("base_action_log_probs")) is not None:
-        settings = trainer.cfg.trainer
-        same = settings.ref.model.path in (None, settings.policy.model.path)
-        call.emit(
-            ReferenceGap(step=1, **_gap.to_the_reference(policy, reference, data["loss_mask"]), same_weights=same)
-        )
+    if trainer.global_step == 1 and (reference := data.get("base_action_log_probs")) is not None:
+        if policy is None:  # the default loss spares that pass, and its first mini-batch has the KL term
+            call.notes["tokens"] = int(data["loss_mask"].count_nonzero()) // len(reference)
+        else:
+            _announce_reference(call, trainer, **_gap.to_the_reference(policy, reference, data["loss_mask"]))
     yield RUN
 
 
@@ -47,7 +46,7 @@ def one_model(call: Call) -> HookBody:
 
 @training.also(
     *backend("workers.worker_utils:reduce_metrics"),
-    emits=[Step, EngineGap],
+    emits=[Step, EngineGap, ReferenceGap],
     reads=["metrics"],
     inner=True,
 )
@@ -61,6 +60,8 @@ def mini_batches(call: Call) -> None:
     # Later mini-batches have drifted from the engine by this batch's own updates.
     if role == "policy" and metrics.get(_GAP) and "has the gap" not in call.outer.notes:
         _announce_gap(call, trainer, {"absolute_gap": float(metrics[_GAP][0])})
+    if role == "policy" and metrics.get("policy_kl") and (tokens := call.outer.notes.pop("tokens", 0)):
+        _announce_reference(call, trainer, kl=float(metrics["policy_kl"][0]), tokens=tokens)
     skips = trainer.cfg.trainer.strategy.startswith("fsdp") or None
     taken = call.memory(trainer)
     for at, norm in enumerate(map(float, metrics.get("grad_norm", ()))):
@@ -80,6 +81,11 @@ def mini_batches(call: Call) -> None:
 def _of_step(metrics: Any, name: str, at: int) -> float | None:
     values = metrics.get(name, ())
     return float(values[at]) if len(values) == len(metrics["grad_norm"]) else None
+
+
+def _announce_reference(call: Call, trainer: Any, **gap: Any) -> None:
+    settings = trainer.cfg.trainer
+    call.emit(ReferenceGap(step=1, **gap, same_weights=settings.ref.model.path in (None, settings.policy.model.path)))
 
 
 def _announce_gap(call: Call, trainer: Any, gap: dict[str, Any]) -> None:

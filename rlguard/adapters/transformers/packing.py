@@ -1,5 +1,6 @@
 """Gives the Leak of a Trainer's first packed batch. That takes further forward passes, so it is for `rlguard check`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlguard.adapters.transformers import _batches, _embeddings, _tools, _trainer, _vocabulary
@@ -47,17 +48,26 @@ def begins(call: Call) -> None:
         call.outer.notes["first pass"] = _FirstPass(trainer)
 
 
+@training.also("transformers.data.data_collator:DataCollatorMixin.__call__", reads=["features"], inner=True)
+def rows_are_collated(call: Call) -> None:
+    """A collator may join them without position ids, and then only it has seen where the first one ends."""
+    first = call["features"][0]
+    if call.outer and isinstance(first, Mapping) and isinstance(ids := first.get("input_ids"), list):
+        call.outer.notes.setdefault("first rows", []).append(ids[: (first.get("seq_lengths") or [None])[0]])
+
+
 @training.also(_trainer.in_accelerate("accelerator:Accelerator.backward"), emits=[Leak], inner=True)
 def before_the_first_backward_pass(call: Call) -> None:
     assert call.outer
     trainer, first = call.outer.instance, call.outer.notes.pop("first pass", None)
     arguments = first and first.arguments
-    if not arguments or arguments.get("input_ids") is None or (positions := _batches.positions_in(arguments)) is None:
+    if not arguments or arguments.get("input_ids") is None or (model := _embeddings.innermost(trainer.model)) is None:
         return
-    model, ids = _embeddings.innermost(trainer.model), arguments["input_ids"]
-    if model is None:
+    ids, positions = arguments["input_ids"], _batches.positions_in(arguments)
+    joins_rows = getattr(trainer, "padding_free", False) is True
+    if positions is None and not joins_rows:
         return
-    border = _border(positions)
+    border = _border_after(call.outer.notes.get("first rows", ()), ids) if positions is None else _border(positions)
     changed = _with_another_row_before(trainer, ids, *border) if border else ids
     # Every rank makes both passes, because a sharded model needs them all.
     before, after = first.last_states(ids), first.last_states(changed)
@@ -71,7 +81,7 @@ def before_the_first_backward_pass(call: Call) -> None:
             names={"packing": " and ".join(settings_on)} if settings_on and not tool.prepares_rows else {},
         )
         call.emit(event)
-    elif border or (getattr(trainer.args, "packing_strategy", "wrapped") != "wrapped" and trainer.args.packing):
+    elif border or joins_rows:
         reason = "its first batch cannot show whether packed rows see each other"
         call.run.coverage.cannot_watch(type(trainer), reason, "batches", is_usual=True)
 
@@ -80,6 +90,11 @@ def _border(positions: Any) -> tuple[int, int] | None:
     """Return the place of the first token of a row that follows another. Padding has the position 0 throughout."""
     starts = ((positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)).nonzero().tolist()
     return next(((row, at + 1) for row, at in starts if positions[row, at] > 0), None)
+
+
+def _border_after(first_rows: Sequence[list[int]], ids: Any) -> tuple[int, int] | None:
+    joined = ids[0].tolist()
+    return next(((0, len(row)) for row in first_rows if joined[: len(row)] == row and joined[len(row) + 1 :]), None)
 
 
 def _with_another_row_before(trainer: Any, ids: Any, row: int, start: int) -> Any:

@@ -21,6 +21,7 @@ ROWS = frame_of(
     local_names=["possibly_batched_index"],
     emits=[Images],
 )
+_ONE_COLUMN = "put one image into the column 'image', or use a later TRL, which reads 'images'"
 _CUT = {"max_length": "max_length", "no_limit": "set max_length=None"}
 
 
@@ -125,23 +126,36 @@ def training(call: Call) -> HookBody:
 def rollouts(call: Call) -> HookBody:
     """A reference model, or the policy's old log-probs, may already have met the placeholder within this call."""
     assert call.outer
-    yield ATTEMPT
     trainer, inputs, placeholder = call.instance, call.arguments[1], call.outer.notes["placeholder"]
+    prompts = [_as_it_is(row.get("prompt")) for row in inputs]
+    yield ATTEMPT
     known = call.result if call.error is None else call.crash_locals()
     ids: Any = known.get("completion_ids")
     if not hasattr(ids, "shape") or len(ids) != len(inputs):
         return
     is_own = 1 if known.get("tool_mask") is None else known["tool_mask"]  # a tool may return an image
     sampled = ((ids == placeholder[0]) * is_own).sum(dim=1).tolist()
+    # Up to 0.23, TRL reads only the column "image", and leaves out any other without a word.
+    is_seen = call.error is not None or "pixel_values" in known
     how = "logit_bias': {{}: -100}" if getattr(trainer, "use_vllm", False) else "suppress_tokens': [{}]"
     event = Images(
         placeholder=placeholder,
         sampled=sampled,
+        unit="image",
+        needed=list(map(_images_in, inputs)),
+        placeholders=[_images_in(row) * is_seen for row in inputs],
         step=trainer.state.global_step + 1,
-        source_rows=lambda: _scores.source_rows(trainer.train_dataset, [row.get("prompt") for row in inputs], {}),
+        source_rows=lambda: _scores.source_rows(trainer.train_dataset, prompts, {}),
         is_fatal=lambda: (
-            any(map(_images_in, itertools.compress(inputs, sampled))) and _vision.counts_placeholders(trainer.model)
+            is_seen
+            and any(map(_images_in, itertools.compress(inputs, sampled)))
+            and _vision.counts_placeholders(trainer.model)
         ),
-        names={"suppress": f"set generation_kwargs={{'{how}}}"},
+        names={"suppress": f"set generation_kwargs={{'{how}}}", "place": _ONE_COLUMN},
     )
     call.emit(event)
+
+
+def _as_it_is(prompt: Any) -> Any:
+    """Older releases write the placeholders into the row's own messages."""
+    return list(map(copy.copy, prompt)) if isinstance(prompt, list) else prompt

@@ -34,7 +34,8 @@ def check_responses(images: Images) -> Iterator[Fault]:
 
 def _why_too_few(images: Images) -> Reason:
     if not images.limit:
-        return Reason("the row has an image for which it writes no placeholder", "give each image one placeholder")
+        fix = images.names.get("place", "give each image one placeholder")
+        return Reason("the row has an image for which its prompt has no placeholder", fix)
     setting = images.names.get("max_length", "the length limit")
     fix = images.names.get("no_limit", f"raise {setting}") + ", or use smaller images"
     return Reason(f"{setting}={images.limit} cuts off placeholders, and the images stay whole", fix)
