@@ -17,6 +17,7 @@ nox.options.download_python = "never"
 
 RESULTS = "integrations/results"
 LONGEST_FIRST = ("verl", "openrlhf", "trl", "axolotl", "swift", "llamafactory", "unsloth", "skyrl")
+PAGE_TOOLS = ("jinja2==3.1.6", "matplotlib==3.11.2")
 BY_NAME = {release.name: release for release in RELEASES}
 
 
@@ -29,7 +30,7 @@ def releases(in_ci_only):
 
 @nox.session
 def lint(session):
-    session.install("ruff==0.17.8", "mypy==2.5.0", "wrapt==2.5.2")
+    session.install("ruff==0.17.8", "mypy==2.5.0", "wrapt==2.5.2", *PAGE_TOOLS)
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
@@ -37,14 +38,14 @@ def lint(session):
 
 @nox.session(allow_parallel=True)
 def unit(session):
-    session.install(*TEST_TOOLS, "--editable", ".")
+    session.install(*TEST_TOOLS, *PAGE_TOOLS, "--editable", ".")
     session.run("pytest", "tests", *session.posargs)
 
 
 @nox.session(allow_parallel=True)
 @nox.parametrize("python,wrapt", [("3.10", "1.17.3"), ("3.13", "1.17.3"), ("3.13", "2.5.2")])
 def portability(session, wrapt):
-    session.install("pytest", "hypothesis", f"wrapt=={wrapt}", "--editable", ".")
+    session.install("pytest", "hypothesis", f"wrapt=={wrapt}", "--editable", ".[html]")
     session.run("pytest", "tests", *session.posargs)
 
 
@@ -77,6 +78,7 @@ def long_tail(session, framework):
 @nox.session
 def demo(session):
     prepare(session, newest("trl"))
+    session.install(*PAGE_TOOLS)
     session.run("python", "-m", "integrations.demo")
 
 
@@ -110,6 +112,8 @@ def bench_start(session):
     session.install("--force-reinstall", ".")
     session.run("python", "-m", "integrations.benchmarks.start_cost")
     session.run("python", "-m", "integrations.benchmarks.ranks_cost")
+    session.install(*PAGE_TOOLS)
+    session.run("python", "-m", "integrations.benchmarks.page_cost")
 
 
 @nox.session

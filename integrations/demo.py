@@ -1,66 +1,89 @@
-"""Trains a tiny model with real TRL twice, without and with RLGUARD=1, on three faults that raise no error."""
+"""Shows one fault from before, during and after a run of real TRL, and ends with the page. None raises an error."""
 
 import contextlib
-import json
-import math
 import re
+import shutil
 import sys
+import textwrap
+from pathlib import Path
 
 from integrations import proof
 
-WIDTH = 32
 
-
-def train():
-    """Knows nothing of rlguard."""
+def cut_pairs(folder):
     from integrations.trl import rig
 
     cut = rig.pair(chosen=rig.LONG + " left", rejected=rig.LONG + " right")
-    pairs = [cut] * 6 + [rig.pair("Which door?"), rig.pair("Which way?")]
-    with contextlib.redirect_stdout(sys.stderr):
-        dpo = rig.training(
-            "DPO", pairs, max_length=32, max_steps=40, learning_rate=0.03, per_device_train_batch_size=1
-        )()
-        rloo = rig.scored("RLOO", [math.inf, *[1.0, 2.0, 3.0] * 2, 0.0], per_device_train_batch_size=8)()
-        texts = [{"text": f"Door {number} is on the left"} for number in range(8)]
-        sft = rig.training("SFT", texts, model=rig.spoiled(3), max_steps=10)()
-    last = dpo.losses[-8:]
-    return {
-        "DPO: 6 of 8 pairs differ only past max_length": {
-            "pairs trained on": dpo.rows,
-            "mean loss of the last 8 steps": f"{sum(last) / len(last):.3f}",
-            "of those, stuck at ln 2": sum(abs(loss - math.log(2)) < 1e-3 for loss in last),
-        },
-        "RLOO: one reward is infinite": {
-            "logged loss": f"{rloo.losses[0]:.1f}",
-            "weights that are NaN": f"{rloo.weights.isnan().float().mean():.0%}",
-        },
-        "SFT: one gradient is NaN, in step 3 of 10": {
-            "logged loss at the end": f"{sft.losses[-1]:.1f}",
-            "weights that are NaN": f"{sft.weights.isnan().float().mean():.0%}",
-        },
-    }
+    rig.training("DPO", [cut] * 6 + [rig.pair("Which door?"), rig.pair("Which way?")], max_length=32)()
 
 
-def run(switch):
-    print(f"Training with RLGUARD={switch} ...", flush=True)
-    done = proof.python("-m", "integrations.demo", "train", variables={"RLGUARD": switch})
-    if done.returncode:
+def nan_gradient(folder):
+    from integrations.trl import rig
+
+    texts = [{"text": f"Door {number} is on the left"} for number in range(8)]
+    run = rig.training("SFT", texts, model=rig.spoiled(3), max_steps=10)()
+    return f"{run.weights.isnan().float().mean():.0%} of the weights are NaN"
+
+
+def collapse(folder):
+    from integrations.trl import doors
+
+    saves = {"output_dir": folder, "save_strategy": "steps", "save_steps": 20, "save_total_limit": 2}
+    doors.trainer(doors.right, falls_at=50, max_steps=80, learning_rate=1e-3, **saves).train()
+    return "left on disk: " + ", ".join(sorted(path.name for path in Path(folder).glob("checkpoint-*")))
+
+
+TRAININGS = {each.__name__: each for each in (cut_pairs, nan_gradient, collapse)}
+"""None of them knows of rlguard."""
+
+
+def python(*arguments):
+    done = proof.python(*arguments, variables={"RLGUARD": ""})
+    if "Traceback" in done.stderr:
         sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1]), re.findall(r"rlguard\[.*\n(?:  .*\n)+", done.stderr)
+    return done
 
 
-def show():
-    (bare, _), (guarded, messages) = run(0), run(1)
-    for (title, figures), message in zip(bare.items(), messages, strict=True):
-        print(f"\n{title}\n{'':<{WIDTH + 2}}{'unguarded':>10}{'guarded':>10}")
-        for name, value in figures.items():
-            print(f"  {name:<{WIDTH}}{value:>10}{guarded[title][name]:>10}")
-        print(f"\n{message}", end="")
+def train(name, folder, *rlguard):
+    """`rlguard` is the command to put in front."""
+    guard = ["-m", "rlguard", *rlguard, "--", sys.executable] if rlguard else []
+    return python(*guard, "-m", "integrations.demo", name, folder)
+
+
+def compare(name, folder, *options):
+    print(f"  unguarded:   {train(name, folder / 'unguarded').stdout.strip()}", flush=True)
+    guarded = train(name, folder / "saves", "run", *options)
+    print(f"  rlguard run: {guarded.stdout.strip()}\n")
+    return guarded
+
+
+def show(text):
+    print(textwrap.indent(text.strip("\n"), "    "), flush=True)
+
+
+def main(folder):
+    print("1. Before: 6 of 8 DPO pairs differ only past max_length. `rlguard check -- COMMAND` says:\n", flush=True)
+    show(train("cut_pairs", folder, "check").stdout)
+
+    print("\n2. During: one gradient is NaN, in step 3 of 10 of an SFT run.\n", flush=True)
+    show(re.search(r"rlguard\[.*\n(?:  .*\n)+", compare("nan_gradient", folder).stderr)[0])
+
+    print("\n3. After: GRPO learns, a wrong schedule ruins it in step 50, and rotation keeps two saves.\n", flush=True)
+    compare("collapse", folder, "--log-dir", folder / "doors")
+    blocks = python("-m", "rlguard", "report", folder / "doors").stdout.split("\n\n")
+    show("\n\n".join([*blocks[:2], *(block for block in blocks if block.startswith("collapse"))]))
+
+    made = python("-m", "rlguard", "report", folder / "doors", "--html", folder / "run.html")
+    if made.returncode:
+        sys.exit(made.stderr)
+    print(f"\nThe whole run on one page: {(folder / 'run.html').as_uri()}")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["train"]:
-        print(json.dumps(train()))
+    if sys.argv[1:]:
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = TRAININGS[sys.argv[1]](sys.argv[2])
+        print(outcome)
     else:
-        show()
+        shutil.rmtree(proof.ROOT / "demo", ignore_errors=True)
+        main(proof.ROOT / "demo")

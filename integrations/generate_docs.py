@@ -20,6 +20,7 @@ QUESTIONS = {
     "reward-head failed-rollout empty-response generation-failed generation-order resampling unused-setting",
     "Learning: does the model really change?": "non-finite-step frozen-weights lost-update lost-gradient "
     "policy-mismatch shared-reference reference-mismatch",
+    "Later: does the run keep what it has learned?": "collapse reward-conflict",
     "Lifecycle: does the job go on, and end properly?": "stalled out-of-memory",
     "Checkpoints: is what was trained saved, and does a resume continue it?": "bad-checkpoint unsaved-steps bad-resume",
 }

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import rlguard
-from rlguard.cli import _records, doctor, report
+from rlguard.cli import _records, _summary, doctor
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -248,7 +248,13 @@ def summary(action, mode=None):
         outcome(action)
     finally:
         rlguard.uninstall()
-    return report.as_text(_records.merge(_records.files_in(folder)), messages=False)
+    return _summary.as_text(_records.merge(_records.files_in(folder)), messages=False)
+
+
+def curves_in(logs):
+    """Return the last training's curves, each by step."""
+    course = _records.merge(_records.files_in(logs)).trainings.courses()[-1]
+    return {name: {point.first: point.mean for point in points} for name, points in course.curves.items()}
 
 
 def fixed_upstream(action, what, **options):

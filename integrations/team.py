@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rlguard
 from integrations import proof
-from rlguard.cli import _records, report
+from rlguard.cli import _records, _summary
 
 PAGE = (proof.ROOT / "docs" / "own-rules.md").read_text(encoding="utf-8")
 EXAMPLES = ["acme/high-rate", "acme/short-answers", "acme/spike", "acme/system-prompt"]
@@ -42,7 +42,7 @@ def run(action, **settings):
 
 
 def report_of(logs):
-    return report.as_json(_records.merge(_records.files_in(logs)))
+    return _summary.as_json(_records.merge(_records.files_in(logs)))
 
 
 def events(logs, kind):

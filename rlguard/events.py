@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import BuiltinMethodType, FunctionType, GeneratorType, MappingProxyType, MethodType
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 E = TypeVar("E", bound="Event")
@@ -452,6 +452,36 @@ class Hidden:
     """It is a special token that decoding removes, or the prompt ends on it."""
 
 
+class Saved(NamedTuple):
+    """A checkpoint that was complete."""
+
+    step: int
+    path: str
+    rotates: bool = False
+    """The framework removes it in time, and rlguard can keep it from that."""
+    parts: Sequence[str] = ()
+    """Folders that a resume from it needs, and that rotation removes one by one."""
+
+
+class Past(Protocol):
+    """What a run has measured up to this batch."""
+
+    means: Mapping[str, float]
+    """Those of this batch's rewards, by the names of their curves."""
+
+    def recent(self, curve: str) -> Sequence[tuple[int, float]]:
+        """Return the latest values of a curve, each with its step."""
+
+    def saved_by(self, step: int) -> tuple[Saved | None, bool]:
+        """Return the last checkpoint up to this step that is still there, and whether one has ever been made."""
+
+    def why_no_room(self, saved: Saved) -> str:
+        """Say why the disk cannot hold it beside the next save, or return ''."""
+
+    def responses(self, rollouts: "Rollouts") -> Sequence[Mapping[str, Any]]:
+        """Return a few of the batch's responses for the evidence, or none if that is off."""
+
+
 class Rollouts(Event):
     """One generation batch of training, with one row for each response and no padding rows.
 
@@ -477,6 +507,8 @@ class Rollouts(Event):
     """By reward function."""
     dataset_size: Field[int | None] = Field()
     shuffled: Field[bool] = Field(False)
+    in_order: Field[bool] = Field(False)
+    """The prompts may come in an order that the user has chosen, as in a curriculum."""
     unscored: Field[Sequence[bool] | None] = Field()
     """Rows whose reward is NaN as the framework's own way to say 'no score'."""
     advantages: Field[Sequence[float | None] | None] = Field()
@@ -497,6 +529,9 @@ class Rollouts(Event):
     """For whatever reason, no token counts in the loss."""
     other_signal: Field[bool] = Field(False)
     """The step also learns from something that these rewards do not show, such as a teacher."""
+
+    past: Past
+    """The run sets this before its rules get the event."""
 
     @property
     def size(self) -> int:

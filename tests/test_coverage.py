@@ -5,7 +5,7 @@ import json
 import pytest
 
 import rlguard
-from rlguard.cli import _records, report
+from rlguard.cli import _records, _summary
 from rlguard.core.channel import Channel
 from rlguard.core.run import Run
 from rlguard.events import Dataset, EarlyRollouts, Rollouts, Step, Tokens, Weights
@@ -22,7 +22,7 @@ def verdict(tmp_path):
     def read():
         rlguard.uninstall()
         job = _records.merge(_records.files_in(tmp_path / "logs"))
-        read.text, read.json = report.as_text(job, messages=False), json.loads(json.dumps(report.as_json(job)))
+        read.text, read.json = _summary.as_text(job, messages=False), json.loads(json.dumps(_summary.as_json(job)))
         return job.verdict, sorted(part for each in read.json["unwatched"] for part in each["parts"])
 
     return read

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import rlguard
-from rlguard.cli import _records, report
+from rlguard.cli import _records, _summary
 from rlguard.output import snapshot
 from tests import clocked
 from tests.test_cli import cli
@@ -52,7 +52,7 @@ def merged(folder):
 
 
 def ending(folder):
-    return report.as_json(merged(folder))["ending"]
+    return _summary.as_json(merged(folder))["ending"]
 
 
 def alone(command, logs):
@@ -84,7 +84,7 @@ def test_the_summary_and_the_report_open_with_the_ending(script, tmp_path, fault
     summary = done.stderr[done.stderr.index("rlguard: the job") :]
     later = cli("report", logs, "--fail-on", "any")
     assert summary.startswith(f"rlguard: the job {text}") and later.stdout.startswith(summary.splitlines()[0]), summary
-    found = report.as_json(merged(logs))
+    found = _summary.as_json(merged(logs))
     assert (found["ending"]["kind"], found["verdict"]) == (kind, "clean" if kind == "finished" else "unfinished")
     assert bool(done.returncode) == later.returncode == (kind != "finished")
     assert found["ending"]["peak_memory"]["host"] > 5_000_000
@@ -135,7 +135,7 @@ def test_a_job_that_is_queued_again_in_the_same_folder(script, tmp_path):
     for fault in (KILL, "pass"):
         cli("run", "--log-dir", tmp_path / "logs", "--", *script(fault))
     job = merged(tmp_path / "logs")
-    assert job.verdict == "clean" and "before that, 1 run in this record did not finish" in report.as_text(job, False)
+    assert job.verdict == "clean" and "before that, 1 run in this record did not finish" in _summary.as_text(job, False)
 
 
 def test_a_live_job_shows_where_it_is(script, tmp_path):
@@ -146,7 +146,7 @@ def test_a_live_job_shows_where_it_is(script, tmp_path):
             deadline = time.monotonic() + 20
             while not ending(tmp_path / "logs")["ranks"][0]["waits_at"] and time.monotonic() < deadline:
                 time.sleep(0.1)
-            text = report.as_text(merged(tmp_path / "logs"), messages=False)
+            text = _summary.as_text(merged(tmp_path / "logs"), messages=False)
         finally:
             child.send_signal(signal.SIGKILL)
     assert text.startswith(f"rlguard: the job is still running, {IN_STEP_7}\n") and "at train.py:6 in score" in text
@@ -191,7 +191,7 @@ BUG = {"outcome": "crashed", "exception": "KeyError", "place": "train.py:3 in f"
 def test_the_first_of_a_thousand_ranks_to_fail(tmp_path, of_rank_637, of_the_others, kind, rank):
     clocked.write_ranks(tmp_path, 1000, lambda each: of_rank_637 if each == 637 else of_the_others)
     job = merged(tmp_path)
-    found, text = report.as_json(job)["ending"], report.as_text(job, messages=False)
+    found, text = _summary.as_json(job)["ending"], _summary.as_text(job, messages=False)
     assert (found["kind"], found["rank"], found["step"], job.verdict) == (kind, rank, 7, "unfinished")
     assert ("rank 637 on node79" if rank else "nothing shows which was first") in text and len(text) < 1000
 
@@ -205,7 +205,7 @@ def test_a_checkpoint_is_complete_once_every_rank_has_saved(tmp_path):
 def test_live_ranks_on_other_machines_are_grouped_by_place(tmp_path):
     now = {"seen": time.time(), "moved": time.time() - 100}
     clocked.write_ranks(tmp_path, 1000, lambda rank: now | ({"step": 6, "phase": "saving"} if rank == 9 else {}))
-    lines = report.as_text(merged(tmp_path), messages=False).splitlines()
+    lines = _summary.as_text(merged(tmp_path), messages=False).splitlines()
     assert lines[0] == "rlguard: the job is still running, in step 6 of 20, while saving"
     assert lines[1].startswith("  rank 9: in step 6 of 20, while saving; last moved 1 min")
     assert lines[2].startswith("  ranks 0, 1, 2 and 996 more: in step 7 of 20, while updating")

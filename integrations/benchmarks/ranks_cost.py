@@ -3,12 +3,12 @@
 import tempfile
 
 from integrations.benchmarks.ratios import compare
-from rlguard.cli import _records, report
+from rlguard.cli import _records, _summary
 from tests.clocked import write_ranks
 
 
 def reporting(folder, times):
-    return lambda: [report.as_text(_records.merge(_records.files_in(folder)), messages=True) for _ in range(times)]
+    return lambda: [_summary.as_text(_records.merge(_records.files_in(folder)), messages=True) for _ in range(times)]
 
 
 if __name__ == "__main__":

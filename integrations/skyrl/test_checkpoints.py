@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import shutil
 import tempfile
@@ -38,8 +39,12 @@ def on_one_cpu():
         yield
 
 
-def train(folder, *, rows=6, rate=0.01, torn=(), **settings):
-    trainer = rig.build(rig.config(**{"epochs": 2, "ckpt_interval": 1, "ckpt_path": folder} | settings), rows=rows)
+def train(folder, *, rows=6, rate=0.01, torn=(), good_steps=math.inf, **settings):
+    def score(row, attempt):
+        return float(attempt % 2 and trainer.global_step <= good_steps)
+
+    config = rig.config(**{"epochs": 2, "ckpt_interval": 1, "ckpt_path": folder} | settings)
+    trainer = rig.build(config, rows=rows, score=score)
     worker = workers.Worker(trainer.cfg.trainer, rate=rate)
     strategy, scheduler = worker.strategy, torch.optim.lr_scheduler.LinearLR(worker.optimizer)
     strategy.world_size, parts = 1, {"optimizer": worker.optimizer, "scheduler": scheduler}
@@ -88,6 +93,19 @@ def test_rotation_spares_the_last_sound_checkpoint():
     action = training(epochs=1, max_ckpts_to_keep=1, torn=["global_step_[2-9]/policy/model_*"])
     shown = prove(action, "bad-checkpoint", "fix", "global_step_2 is torn", "spares global_step_1")
     assert len(shown.bare.kept) == 1 and shown.result.kept == ["global_step_1", *shown.bare.kept]
+
+
+def test_rotation_spares_the_checkpoint_from_before_a_collapse():
+    action = training(rows=40, good_steps=7, epochs=1, ckpt_interval=6, max_ckpts_to_keep=2)
+    shown = prove(action, "collapse", "fix", "began at step 8", "spares global_step_6")
+    assert len(shown.bare.kept) == 2 and set(shown.result.kept) == {"global_step_6", *shown.bare.kept}
+
+
+def test_the_curves():
+    proof.guarded(training(epochs=1), log_dir=(logs := tempfile.mkdtemp(dir=proof.SCRATCH.name)))
+    curves = proof.curves_in(logs)
+    assert curves["reward"] == dict.fromkeys([1, 2, 3], 0.5) and curves["length"] == dict.fromkeys([1, 2, 3], 3)
+    assert all(curves[name].keys() >= {1, 2, 3} for name in ("step time", "saved"))
 
 
 def export():

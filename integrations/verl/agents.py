@@ -27,6 +27,7 @@ class Search(AgentLoopBase):
             ids, mask = ids + answer.token_ids + page, mask + [1] * len(answer.token_ids) + [0] * len(page)
             log_probs += (answer.log_probs or []) + [0.0] * len(page)
         own = {"response_logprobs": log_probs if answer.log_probs else None, "extra_fields": answer.extra_fields}
+        own["num_turns"] = 4
         return AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=mask, metrics={}, **own)
 
 

@@ -158,7 +158,7 @@ def test_the_whole_command_with_an_agent_and_an_unused_scorer():
     job = command.run(["none"], guarded=True, settings=settings)
     assert job.done.returncode == 0 and job.result[1]["actor/grad_norm"] > 0, job.output
     assert sorted(job.rules) == ["policy-mismatch", "unsampled-token", "unused-setting"]
-    assert job.findings("policy-mismatch")[0]["first"]["details"]["explained_by"] == "unsampled-token"
+    assert job.findings("policy-mismatch")[0]["explained_by"] == "unsampled-token"
     assert "weight sync" not in job.output and "dataset row" in job.messages("unsampled-token")[0]
 
 

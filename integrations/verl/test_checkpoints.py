@@ -176,3 +176,16 @@ def test_rl_loses_its_last_step_and_resumes_with_a_new_rate(tmp_path, trainer, r
     resumed = command.run(["none"] * 3, guarded=True, settings=settings)
     assert resumed.rules == ["bad-resume"] and resumed.result[3]["actor/lr"] == 1e-3, resumed.output
     assert spoiling.kept_in(tmp_path) == ["global_step_2", "global_step_3"]
+
+
+@whole_command
+def test_rotation_spares_the_checkpoint_from_before_a_collapse():
+    settings = NO_VALIDATION | {"data.shuffle": True, "trainer.save_freq": 6, "trainer.max_actor_ckpt_to_keep": 2}
+    job = command.run(["falls everywhere"] * 24, guarded=True, settings=settings)
+    (message,), folder = job.messages("collapse"), job.logs.with_name("checkpoints")
+    assert "began at step 8" in message and "spares global_step_6" in message, job.output
+    assert {path.parent.name for path in folder.glob("*/actor")} == {f"global_step_{step}" for step in (6, 18, 24)}
+    curves = proof.curves_in(job.logs)
+    for name, key in {"reward": "critic/score/mean", "gradient norm": "actor/grad_norm"}.items():
+        assert curves[name] == pytest.approx({step: job.result[step][key] for step in range(1, 25)}, rel=1e-3), name
+    proof.PROVED.add("collapse")

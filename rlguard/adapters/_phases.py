@@ -12,6 +12,7 @@ from rlguard.core.lifecycle import following
 from rlguard.core.lifecycle.position import Outstanding, Position
 from rlguard.core.lifecycle.watch import Watch
 from rlguard.core.run import Run
+from rlguard.events import Saved
 from rlguard.patch.call import Call
 from rlguard.rules.lifecycle import out_of_memory, stalled
 from rlguard.rules.phases import GENERATING, LOADING, UPDATING
@@ -82,7 +83,7 @@ def visit_at_any_time(call: Call, run: Run, place: str, phase: str, then: Callab
         call.afterwards(functools.partial(following.end, watch))
 
 
-def has_saved(call: Call, step: int, path: str, *, is_checked_here: bool | None = False) -> None:
+def has_saved(call: Call, saved: Saved, *, is_checked_here: bool | None = False) -> None:
     """Note a complete save. It is checked in this process, in any other, or with None not for this rank to say.
 
     A run whose saves end in the background has no checkpoint that is known to be complete.
@@ -90,8 +91,13 @@ def has_saved(call: Call, step: int, path: str, *, is_checked_here: bool | None 
     run = call.notes["run"]
     if is_checked_here is not None:
         call.begins(call.notes["trainer"], "checkpoints", in_this_process=is_checked_here)
-    if run.position.checkpoint and (watch := following.watch_of(run)) and not _shelf.is_unsound(run.channel, path):
-        run.position.checkpoint = step, path
+    if (
+        run.position.checkpoint
+        and (watch := following.watch_of(run))
+        and not _shelf.is_unsound(run.channel, saved.path)
+    ):
+        run.position.checkpoint = saved.step, saved.path
+        run.past.see_save(saved)
         watch.beat()
 
 

@@ -1,21 +1,15 @@
-"""Remembers the last sound checkpoint of a run, and tells each rotation which one to spare.
-
-A rule decides on that. The note then lies in the channel, because a framework may rotate in another process.
-"""
+"""Remembers the last sound checkpoint of a run, and spares it while a rule finds the newest unsound."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
-from rlguard.core import signals
+from rlguard.core import sparing
 from rlguard.core.channel import Channel
 from rlguard.core.run import Run
 from rlguard.events import Checkpoint
 from rlguard.rules.lifecycle import bad_checkpoint
 from rlguard.rules.repairs import Remedy
-
-_TOPIC = "unsound"
 
 
 class Shelf:
@@ -35,25 +29,20 @@ class Shelf:
         if is_sound(fields):
             self.last_sound = path
             if self._has_a_note:
-                run.channel.remove(f"{_TOPIC}/{self._role}")
+                run.channel.remove(f"{sparing.TOPIC}/unsound {self._role}")
                 self._has_a_note = False
             run.emit(Checkpoint(**fields), place)
             return
         if rotates and self.last_sound not in ("", path) and os.path.isdir(self.last_sound):
-            fields |= {"last_sound": os.path.basename(self.last_sound), "held_back": self._why_no_room()}
+            fields |= {
+                "last_sound": os.path.basename(self.last_sound),
+                "held_back": sparing.why_no_room(self.last_sound),
+            }
         is_spared = run.emit(Checkpoint(**fields), place, {Remedy.SPARE: lambda _: []})
-        run.channel.post(f"{_TOPIC}/{self._role}", {"path": path, "spared": self.last_sound if is_spared else ""})
+        run.channel.post(
+            f"{sparing.TOPIC}/unsound {self._role}", {"path": path, "spared": [self.last_sound] if is_spared else []}
+        )
         self._has_a_note = True
-
-    def _why_no_room(self) -> str:
-        """The next save is taken to be as large as the last sound one."""
-        size = 0
-        for folder, _, names in os.walk(self.last_sound):
-            for name in names:
-                with signals.suppress(OSError):
-                    size += os.path.getsize(os.path.join(folder, name))
-        fits = shutil.disk_usage(self.last_sound).free >= size
-        return "" if fits else f"the next save would not fit on the disk beside {os.path.basename(self.last_sound)}"
 
 
 def is_sound(fields: Mapping[str, Any]) -> bool:
@@ -62,20 +51,13 @@ def is_sound(fields: Mapping[str, Any]) -> bool:
 
 def is_unsound(channel: Channel, path: str) -> bool:
     """The first rank hears of it in time, and a checkpoint is complete only if it is for all."""
-    return not channel.rank() and any(_lies_in(note["path"], path) for note in _notes(channel))
-
-
-def spared(channel: Channel) -> list[str]:
-    return [note["spared"] for note in _notes(channel) if note["spared"]]
+    notes = () if channel.rank() else channel.read_all(sparing.TOPIC).values()
+    return any(note and "path" in note and _lies_in(note["path"], path) for note in notes)
 
 
 def is_among(path: str, folders: list[str]) -> bool:
     """Return whether the path is one of these checkpoints, or a part of one."""
     return any(_lies_in(path, folder) for folder in folders)
-
-
-def _notes(channel: Channel) -> list[dict[str, str]]:
-    return [note for note in channel.read_all(_TOPIC).values() if note]
 
 
 def _lies_in(path: str, folder: str) -> bool:

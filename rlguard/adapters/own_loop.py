@@ -125,6 +125,8 @@ class OwnRun:
             self._watch.progress.from_rewards = True
         if self._course:
             self._course.see(events[-1])
+        if isinstance(events[-1], Rollouts):
+            self._run.past.see_responses(events[-1])
         for event in events:
             self._run.emit(event, self._place)
 

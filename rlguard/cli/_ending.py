@@ -40,6 +40,8 @@ class Ending:
     host_peak: int | None = None
     gpu_peak: int | None = None
     checkpoint: str | None = None
+    runs: Sequence[Snapshot] = ()
+    """Those of the latest attempt, with their workers."""
     is_short_of_memory: bool = False
     """The kernel has killed some process for lack of memory while the job ran."""
 
@@ -61,7 +63,7 @@ def of(lives: Lives, stopping_rule: str, has_gaps: bool) -> Ending | None:
         peaks = [each.host_peak for each in (*current, *exits, *workers, ending.run)]
         ending.host_peak = max(filter(None, [*peaks, *(each.host_peak for each in launches)]), default=None)
         ending.gpu_peak = max(filter(None, (run.gpu_peak for run in (*current, *workers))), default=None)
-        ending.checkpoint = _checkpoint(current)
+        ending.checkpoint, ending.runs = _checkpoint(current), [*current, *workers]
         if ending.checkpoint == "":  # a restarted job may not have come to its next save
             ending.checkpoint = _checkpoint(earlier) or ""
         failures = Counter(run.rank for run in earlier if run.outcome not in _GOOD_ENDS)

@@ -8,6 +8,8 @@ from typing import Any
 from rlguard.cli._coverage import Coverage
 from rlguard.cli._ending import Ending
 from rlguard.cli._lives import Lives
+from rlguard.cli._trainings import Trainings
+from rlguard.core import causes
 
 MOST = 1000
 """Different findings, and likewise lines of any other kind. A process writes a little over 200 at most."""
@@ -25,6 +27,18 @@ class MergedFinding:
     first: dict[str, Any]
     count: int = 0
     ranks: set[int] = field(default_factory=set)
+    details: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    """It belongs to the first occurrence, as the details do."""
+
+    @property
+    def headline(self) -> str:
+        return str(self.first["message"].partition("\n")[0].removeprefix(f"rlguard[{self.rule}]: "))
+
+    @property
+    def explained_by(self) -> str | None:
+        """The rule whose finding has given this one's cause."""
+        return str(self.details[causes.KEY]) if causes.KEY in self.details else None
 
 
 @dataclass
@@ -54,6 +68,7 @@ class Job:
     skipped: list[str] = field(default_factory=list)
     more_skipped: int = 0
     lives: Lives = field(default_factory=Lives)
+    trainings: Trainings = field(default_factory=Trainings)
     ending: Ending | None = None
     """None where the record does not tell, as those of 0.1 and 0.2 never do."""
 
@@ -103,7 +118,8 @@ class Job:
         merged = self.findings.setdefault(identity, own)
         merged.count += count
         merged.ranks.update({own.first["rank"]} - {None})
-        merged.first = min(merged.first, own.first, key=lambda first: first["time"])
+        if own.first["time"] < merged.first["time"]:
+            merged.first, merged.details, merged.step = own.first, own.details, own.step
 
 
 def _after(parts: Sequence[str], reason: str) -> str:

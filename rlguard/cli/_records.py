@@ -77,7 +77,7 @@ def _read(path: str, job: Job) -> None:
     processes: dict[object, _Process] = {}
     first_torn = torn = 0
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(_lines(file), 1):
+        for number, line in enumerate(lines_of(file), 1):
             if not line.strip():
                 continue
             try:
@@ -106,7 +106,7 @@ def _read(path: str, job: Job) -> None:
         process.finish()
 
 
-def _lines(file: IO[str]) -> Iterator[str]:
+def lines_of(file: IO[str]) -> Iterator[str]:
     """Give the file's lines, and of one that is too long only the start."""
     starts_a_line = True
     for piece in iter(functools.partial(file.readline, LONGEST_LINE), ""):
@@ -141,6 +141,7 @@ class _Process:
             first = {"time": str(event["time"]), "host": event["host"], "pid": event["pid"], "rank": rank}
             first["message"] = str(event["message"])
             finding = MergedFinding(str(event["rule"]), str(event["action"]), bool(event["routine"]), rows, first)
+            finding.details, finding.step = details, _step_of(event)
             if str(event["id"]) not in self._findings and len(self._findings) >= MOST:
                 self._job.add(oldest := next(iter(self._findings)), self._findings.pop(oldest))
             self._findings.setdefault(str(event["id"]), finding)
@@ -154,6 +155,8 @@ class _Process:
             self._has_checked |= kind == "checked"
             self.is_old &= "parts" not in event and "part" not in event  # its first line may be torn
             self._coverage.take(event)
+        elif kind in ("begin", "curves"):
+            self._job.trainings.take(event)
         elif kind == "verified":
             if int(event["run"]) not in self._verified and len(self._verified) >= MOST:
                 self._add_verified([self._verified.pop(next(iter(self._verified)))])
@@ -196,6 +199,11 @@ class _Process:
     def _add_verified(self, runs: Iterable[dict[str, tuple[str, str]]]) -> None:
         lines = (line for facts in runs for line in _by_scope(facts.values()))
         self._job.verified = list(dict.fromkeys([*self._job.verified, *lines]))[:MOST]
+
+
+def _step_of(finding: dict[str, Any]) -> int | None:
+    steps = (finding["details"].get("step"), finding.get("at_step"))
+    return next((step for step in steps if type(step) is int and abs(step) < 2**63), None)
 
 
 def _by_scope(facts: Iterable[tuple[str, str]]) -> list[str]:

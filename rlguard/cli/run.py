@@ -8,7 +8,7 @@ import shlex
 import shutil
 import tempfile
 
-from rlguard.cli import _child, _fail_on, _records, report
+from rlguard.cli import _child, _fail_on, _records, _summary
 from rlguard.cli._output import remark
 from rlguard.cli._supervisor import Supervisor
 from rlguard.core import children, settings
@@ -54,7 +54,9 @@ def execute(options: argparse.Namespace) -> int:
         except InputError as error:  # the command's exit code matters more than the summary
             remark(f"rlguard: no summary{', so --fail-on cannot be decided' if options.fail_on else ''}: {error}")
             return code or 2 * bool(options.fail_on)
-    remark(*report.lines(job, messages=False), *([f"  details: rlguard report {shlex.quote(folder)}"] if kept else []))
+    remark(
+        *_summary.lines(job, messages=False), *([f"  details: rlguard report {shlex.quote(folder)}"] if kept else [])
+    )
     return code or _fail_on.exit_code(job, options.fail_on)
 
 

@@ -175,7 +175,8 @@ def _report(fault: Fault, scene: Scene, action: str, outcome: str) -> ledger.Des
         _collected.append(fault)
         return describe
     routine = fault.routine and action != "raise"
-    identity, new = ledger.enter(fault, "" if fault.rule.is_one_finding else scene.place, action, routine, describe)
+    place = "" if fault.rule.is_one_finding else scene.place
+    identity, new = ledger.enter(fault, place, action, routine, describe, scene.run.past.step)
     shared = fault.on_every_rank or fault.of_dataset is not None
     if not routine:
         alike = shared or bool(scene.event and scene.event.ranks)

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
-from rlguard.core import causes, checks, limits, own_rules, plugins, policy, rehearsal, settings
+from rlguard.core import causes, checks, limits, own_rules, plugins, policy, rehearsal, settings, sparing
 from rlguard.core.channel import Channel
 from rlguard.core.owned import Owned, can_own
 from rlguard.core.run_state import RunState
-from rlguard.events import Dataset, EngineGap, Event, Step
+from rlguard.events import Dataset, EngineGap, Event, Rollouts, Step
 from rlguard.output import record
 from rlguard.rules.base import Fault, Verified, Withdrawn
 from rlguard.rules.repairs import Edits, Remedy, Repair, Request
@@ -45,12 +45,13 @@ class Run(RunState):
             plugins.load(self.channel)
         if active.max_loss and (rows := getattr(event, "rows", None)):
             limits.enforce(rows, active, policy.Scene(place, self, event))
-        if (kind := type(event)) is EngineGap and own_rules.checks_of(Step):
-            self.notes.post(_GAP, {name: getattr(event, name) for name in EngineGap.MEASURES})
-        elif type(event) is Dataset:
-            self.census.see(event)
+        if type(event) is Rollouts:
+            past = event.__dict__["past"] = self.past
+            past.see_rollouts(event)
+        else:
+            self._note(event)
         repaired = False
-        for check in checks.on(kind, active):
+        for check in checks.on(type(event), active):
             for found in checks.run(check, event, self):
                 if isinstance(found, Verified):
                     record.write("verified", run=self.number, rule=check.rule.name, text=found.text, scope=found.scope)
@@ -58,8 +59,28 @@ class Run(RunState):
                     causes.withdraw(check.rule.name, found.symptom, self.notes)
                 else:
                     scene = policy.Scene(place, self, event, seconds)
-                    repaired |= policy.judge(_completed(found, event, remedies), scene)
+                    repaired |= policy.judge(_completed(found, event, self._with_own(remedies, event)), scene)
         return repaired
+
+    def _note(self, event: Event) -> None:
+        if type(event) is Step:
+            self.past.see_step(event)
+        elif type(event) is Dataset:
+            self.census.see(event)
+        elif type(event) is EngineGap:
+            self.past.see_gap(event)
+            if own_rules.checks_of(Step):
+                self.notes.post(_GAP, {name: getattr(event, name) for name in EngineGap.MEASURES})
+
+    def _with_own(self, remedies: Remedies, event: Event) -> Remedies:
+        """The run itself knows its checkpoints, so no adapter has to offer that one be spared after a fall."""
+
+        def spare(steps: Sequence[int]) -> Edits:
+            if saved := self.past.saved_by(steps[0])[0]:
+                sparing.spare(self.channel, saved)
+            return []
+
+        return {**remedies, Remedy.SPARE: spare} if type(event) is Rollouts else remedies
 
     def name_after(self, trainer: object) -> None:
         """Take the name of the trainer's class, with a number from the second of that name on."""

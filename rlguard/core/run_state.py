@@ -10,6 +10,7 @@ from rlguard.core.channel import Channel
 from rlguard.core.coverage import Coverage
 from rlguard.core.lifecycle.position import Position
 from rlguard.core.once import Once
+from rlguard.core.past import Past, trainings
 from rlguard.events import Source
 from rlguard.rules.base import Check
 
@@ -38,6 +39,7 @@ class RunState:
         self.phase = ""
         """The name that the user's own loop has given to what it does."""
         self.position = Position()
+        self.own_past = Past()
         self.once = Once()
         self.coverage = Coverage(self.number, channel)
         self.census = Census()
@@ -46,3 +48,8 @@ class RunState:
         """The datasets as the user gave them, by their labels. Only kept for the evidence."""
         self.memories: dict[Check, Any] = {}
         """What each check remembers from one event to the next."""
+
+    @property
+    def past(self) -> Past:
+        """An experience maker or an optimizer has a run of its own, and serves the training that is under way."""
+        return self.own_past if self.own_past.position or not trainings else trainings[-1]

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlguard.core import settings, signals
@@ -91,7 +91,8 @@ def save(fault: Fault, finding: str, event: Event | None, source: Source | None,
         rank, of_a_dataset = channel.rank(), fault.of_dataset is not None
         if file.full or (rank and of_a_dataset):  # every rank has the same dataset
             return
-        rows = fault.samples or (map(source, fault.rows or [0]) if source else _rows_of(event, fault, rank))
+        own = map(source, fault.rows or [0]) if source else rows_of(event, fault.rows, rank)
+        rows = fault.samples or fault.examples or own
         limit = LIMIT if of_a_dataset else max(LIMIT // channel.size(), _LEAST)
         file.append((_line(fault.rule.name, finding, {"rank": rank, **row}) for row in rows if row), limit)
     except OSError as error:
@@ -139,11 +140,11 @@ def reset() -> None:
     _files.clear()
 
 
-def _rows_of(event: Event | None, fault: Fault, rank: int | None) -> Iterator[dict[str, Any]]:
-    """A fault that names no rows is about the whole batch. Each rank saves those whose text it has."""
+def rows_of(event: Event | None, rows: Sequence[int], rank: int | None) -> Iterator[dict[str, Any]]:
+    """Give the columns of these rows, or without any of the whole batch. A rank has the text of only its own."""
     if not isinstance(event, (Tokens, Rollouts, Trajectories)):
         return
-    for row in fault.rows or range(event.size or 0):
+    for row in rows or range(event.size or 0):
         if event.ranks and rank not in (None, event.ranks[row]):
             continue
         found: dict[str, Any] = {
@@ -154,7 +155,11 @@ def _rows_of(event: Event | None, fault: Fault, rank: int | None) -> Iterator[di
         if isinstance(event, Rollouts):
             scores = {name: _number(each[row]) for name, each in (event.rewards_by_function or {}).items()}
             prompt = decode(event.tokenizer, event.prompt_ids[row] if event.prompt_ids else None)
-            found |= {"group": str(event.groups[row]), "prompt": prompt, "reward": event.rewards[row]}
+            found |= {
+                "group": str(event.groups[row]) if event.groups else None,
+                "prompt": prompt,
+                "reward": event.rewards[row],
+            }
             found["rewards_by_function"] = scores or None
         yield found
 

@@ -27,8 +27,8 @@ class Finding:
 
 
 class _Entry:
-    def __init__(self, identity: str, finding: Finding, routine: bool) -> None:
-        self.identity = identity
+    def __init__(self, identity: str, finding: Finding, routine: bool, at_step: int | None) -> None:
+        self.identity, self.at_step = identity, at_step
         self.finding = finding
         self.routine = routine
         self.tally = record.Tally(self._record, growth=1.05)
@@ -39,14 +39,16 @@ class _Entry:
             record.write("count", id=self.identity, count=count)
         else:
             fields = dataclasses.asdict(self.finding) | {"count": count}
-            record.write("finding", id=self.identity, routine=self.routine, **fields)
+            record.write("finding", id=self.identity, routine=self.routine, at_step=self.at_step, **fields)
             self._recorded_in = record.current_file()
 
 
 _entries: dict[tuple[str, str, str, bool, str], _Entry] = {}
 
 
-def enter(fault: Fault, place: str, action: str, routine: bool, describe: Describe) -> tuple[str, bool]:
+def enter(
+    fault: Fault, place: str, action: str, routine: bool, describe: Describe, at_step: int | None = None
+) -> tuple[str, bool]:
     """Count the fault. Returns its id, and whether it is new."""
     key = (fault.rule.name, place, action, routine, fault.identity)
     if known := _entries.get(key):
@@ -59,7 +61,9 @@ def enter(fault: Fault, place: str, action: str, routine: bool, describe: Descri
         message, details = describe()
         # The same in every process, so that a report can merge the ranks.
         identity = hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
-        _entries.setdefault(key, _Entry(identity, Finding(fault.rule.name, action, message, details, 0), routine))
+        _entries.setdefault(
+            key, _Entry(identity, Finding(fault.rule.name, action, message, details, 0), routine, at_step)
+        )
     _entries[key].tally.add(len(fault.samples) or 1)
     return _entries[key].identity, new
 

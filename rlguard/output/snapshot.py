@@ -49,6 +49,7 @@ class Snapshot:
     checkpoint: str | None = None
     """None where saves are out of sight, and empty while there has been none."""
     checkpoint_step: int = 0
+    time_by_phase: dict[str, float] | None = None
 
     is_stalled: bool = False
     is_awaited: bool = False
@@ -74,10 +75,13 @@ class Snapshot:
         for name, value in known.items():
             if type(value) not in _TYPES[name] or (type(value) in (int, float) and not -(2**64) < value < 2**64):
                 raise TypeError(name)
+        if not all(0 <= seconds < 2**64 for seconds in (known.get("time_by_phase") or {}).values()):
+            raise TypeError("time_by_phase")
         return cls(**known)
 
 
 _TYPES = {field.name: {*(typing.get_args(field.type) or [field.type])} for field in dataclasses.fields(Snapshot)}
+_TYPES = {name: {typing.get_origin(each) or each for each in kinds} for name, kinds in _TYPES.items()}
 _TYPES = {name: kinds | {int} if float in kinds else kinds for name, kinds in _TYPES.items()}
 
 

@@ -112,6 +112,8 @@ class Fault:
     """All ranks find it alike, so one of them prints it."""
     samples: Sequence[Mapping[str, Any]] = ()
     """It stands for these rollouts, which never became rows. Each counts once, and has its columns in the evidence."""
+    examples: Sequence[Mapping[str, Any]] = ()
+    """These rollouts, from any steps, are its evidence."""
     of_dataset: Share | None = None
     fate: Fate = ""
     chain: Chain = Chain()  # noqa: RUF009 (it is immutable)

@@ -48,7 +48,7 @@ class Remedy(enum.Enum):
     ZERO = "these rows' advantages become 0"
     DROP = "these rows are taken out of the dataset"
     BUILD_EMPTY = "a dataset of no rows is made, where the framework has crashed on it"
-    SPARE = "rotation leaves the last sound checkpoint alone"
+    SPARE = "rotation leaves the last sound checkpoint alone, or that of this step"
     SKIP = "the optimizer leaves this step's update out"
 
 

@@ -1,5 +1,6 @@
 """The job's reward function. A row's label makes it go wrong: for one answer of a group, unless it ends in 'all'."""
 
+import itertools
 import math
 import time
 import zlib
@@ -14,6 +15,7 @@ _ODD_REWARDS = {"NaN": math.nan, "-inf": -math.inf, "None": None, "two": [0.5, 0
 _FIXED_REWARDS = {"0": 0.0, "0.7": 0.7, "0.5": 0.5, "3": 3.0}
 _ODD_LOGS = {"key": {"timeout": 1.0}, "None log": {"accuracy": None}, "text log": {"answer": "four"}}
 _ODD_LOGS["NaN log"] = {"accuracy": math.nan}
+_scored = itertools.count()
 _FORMS = {
     "list": lambda score: [score],
     "tensor": lambda score: torch.tensor([score]),
@@ -36,6 +38,8 @@ def score(query, prompt, label):
         raise TimeoutError(query)
     if fault in ("bare", "wrong key"):
         return result["rewards"] if fault == "bare" else {"reward": result["rewards"]}
+    if fault == "falls" and next(_scored) >= 7 * 16:
+        result["rewards"] = 0.0
     if fault == "other task":
         result["extra_logs"] = {"passed": 0.75}
     result["extra_logs"] |= _ODD_LOGS.get(fault, {})

@@ -20,7 +20,7 @@ def compute_score(solution_str, extra_info, **_):
         raise TimeoutError(solution_str)
     if fault == "one hang" and first_of_its_group:
         time.sleep(3600)
-    if fault == "0 everywhere":
+    if fault == "0 everywhere" or (fault == "falls everywhere" and len(_answered) > 7 * 4):
         return 0.0
     if fault == "no format everywhere":
         return {"score": zlib.crc32(solution_str.encode()) % 64 / 64, "format": math.nan, "acc": len(solution_str)}

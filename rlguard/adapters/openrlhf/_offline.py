@@ -4,6 +4,7 @@ from typing import Any
 
 from rlguard.adapters.torch._first_batches import is_ids, unpadded
 from rlguard.events import Teaching
+from rlguard.patch import releases
 from rlguard.patch.targets import Target
 
 _PAIRS = ("RewardModelTrainer", "DPOTrainer")
@@ -49,3 +50,11 @@ def read(trainer_class: str, trainer: Any, batch: Any) -> dict[str, Any]:
 
 def _rows(tensor: Any) -> Any:
     return tensor.squeeze(1) if getattr(tensor, "ndim", 0) == 3 else tensor
+
+
+RANKS_BY_METRIC = "0.9.10"
+"""From this release on, rotation asks for each checkpoint's metric. Before, only a folder's age counts."""
+
+
+def can_spare() -> bool:
+    return releases.is_at_least("openrlhf", RANKS_BY_METRIC)

@@ -12,17 +12,14 @@ from rlguard.adapters.openrlhf import _offline
 from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.adapters.torch import _files, _rates
 from rlguard.adapters.transformers import _saved_model
-from rlguard.core import signals
+from rlguard.core import signals, sparing
 from rlguard.events import Checkpoint, Resume
-from rlguard.patch import releases
 from rlguard.patch.guard import RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.repairs import Repair
 
 _STRATEGY = "openrlhf.utils.deepspeed.deepspeed:DeepspeedStrategy"
 _SAVE = f"{_STRATEGY}.save_ckpt"
 _PREFIX = "global_step"
-_RANKS_BY_METRIC = "0.9.10"
-"""From this release on, rotation asks for each checkpoint's metric. Before, only a folder's age counts."""
 
 
 @guard(_SAVE, emits=[Checkpoint], reads=["model", "save_dir", "tag"], run_of=instance)
@@ -37,7 +34,7 @@ def checkpoint(call: Call) -> HookBody:
     files = _files.of_deepspeed(path)
     fields = {"torn": _files.torn(path, files), "files": len(files)}
     shelf = Shelf.kept_in(call.memory(call.instance), _role(call["save_dir"]))
-    shelf.judge(call.run, call.place, path, fields, rotates=releases.is_at_least("openrlhf", _RANKS_BY_METRIC))
+    shelf.judge(call.run, call.place, path, fields, rotates=_offline.can_spare())
 
 
 @checkpoint.also(
@@ -48,13 +45,9 @@ def model_is_saved(call: Call) -> HookBody:
     if not call.instance.is_rank_0():
         return
     model, path = call.instance._unwrap_model(call["model"]), os.path.abspath(call["output_dir"])
-    try:
-        fields = _saved_model.inspect(path, model, call["tokenizer"]) or {"is_empty": True}
-    except _files.Unreadable as why:
-        reason = f"the saved model is not compared with the trained one, as {why}"
-        call.run.coverage.cannot_watch(type(call.instance), reason, "checkpoints", is_usual=True)
-        return
-    call.emit(Checkpoint(**fields, name=os.path.basename(path), names={"save_beside": f"drop {flag('ds.lora.rank')}"}))
+    if fields := _saved_model.inspect_export(call, path, model, call["tokenizer"]):
+        names = {"save_beside": f"drop {flag('ds.lora.rank')}"}
+        call.emit(Checkpoint(**fields, name=os.path.basename(path), names=names))
 
 
 @checkpoint.also(f"{_STRATEGY}.load_ckpt", emits=[Resume], reads=["model", "load_dir", "tag"], run_of=instance)
@@ -110,13 +103,15 @@ def rl_start(call: Call) -> HookBody:
 
 @guard(_SAVE, reads=["save_dir", "max_num"])
 def rotation(call: Call) -> HookBody:
-    """OpenRLHF makes room before it saves. `bad-checkpoint` has decided what to spare, and has said so."""
+    """OpenRLHF makes room before it saves. A rule has decided what to spare, and has said so."""
     if call.instance.is_rank_0() and (spared := _spared_in(call, call["save_dir"])):
         call.notes["spared"] = spared
-        yield Repair(lambda: call.with_arguments(max_num=call["max_num"] + 1), "left room for a spared checkpoint")
+        yield Repair(
+            lambda: call.with_arguments(max_num=call["max_num"] + len(spared)), "left room for a spared checkpoint"
+        )
 
 
-@rotation.also(Target(f"{_STRATEGY}._read_ckpt_metric", _RANKS_BY_METRIC), inner=True)
+@rotation.also(Target(f"{_STRATEGY}._read_ckpt_metric", _offline.RANKS_BY_METRIC), inner=True)
 def metric(call: Call) -> HookBody:
     """The one with the best metric goes last."""
     if call.outer and _shelf.is_among(call.arguments[-1], call.outer.notes.get("spared", [])):
@@ -124,7 +119,7 @@ def metric(call: Call) -> HookBody:
 
 
 def _spared_in(call: Call, folder: str) -> list[str]:
-    return [path for path in _shelf.spared(call.run.channel) if os.path.dirname(path) == os.path.abspath(folder)]
+    return [path for path in set(sparing.spared(call.run.channel)) if os.path.dirname(path) == os.path.abspath(folder)]
 
 
 def _latest(folder: str, engine: Any) -> str:

@@ -9,6 +9,7 @@ from rlguard.adapters.openrlhf import _layout, _loop, _offline
 from rlguard.adapters.openrlhf._flags import flag, value
 from rlguard.adapters.transformers import _embeddings
 from rlguard.core.lifecycle.position import Outstanding
+from rlguard.events import Saved
 from rlguard.patch.guard import RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.phases import EVALUATING, GENERATING, LOADING, LOG_PROBS, SAVING, SYNCING, UPDATING
 
@@ -76,7 +77,7 @@ def phase(call: Call) -> None:
 def checkpoint(call: Call) -> None:
     if (position := _phases.position_above(call)) and call.outer and call.outer.target.function_name == "fit":
         path = os.path.abspath(os.path.join(call["save_dir"], call["tag"] or ""))
-        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, position.step or 0, path))
+        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, Saved(position.step or 0, path)))
 
 
 @fit.also(f"{_STRATEGY}.save_model")
@@ -147,7 +148,10 @@ def step_ends(call: Call) -> None:
     def has_ended(error: BaseException | None) -> None:
         if error is None:
             if saves and (value(args, "ckpt.save_hf") or not value(args, "ckpt.disable_ds")):
-                _phases.has_saved(call, step, os.path.abspath(path))
+                rotates = _offline.can_spare() and not value(args, "ckpt.disable_ds")
+                critic = [os.path.abspath(os.path.join(folder, "_critic", tag))]
+                parts = critic if rotates and value(args, "critic.model_name_or_path") else []
+                _phases.has_saved(call, Saved(step, os.path.abspath(path), rotates, parts))
             is_async = call.target.class_name == "TrainingActor"
             position.enter(GENERATING if is_async else UPDATING, step + is_async)
 

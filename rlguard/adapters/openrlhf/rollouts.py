@@ -43,7 +43,8 @@ def advantages(call: Call) -> HookBody:
     fields |= batch.outcome()
     # The length penalties are in now. A repair has logged 0 for what was not finite.
     rewards = [final if math.isfinite(each) else each for each, final in zip(early, batch.rewards(), strict=True)]
-    call.emit(Rollouts(**fields, rewards=rewards), remedies)
+    call.run.past.see_responses(event := Rollouts(**fields, rewards=rewards))
+    call.emit(event, remedies)
 
 
 @advantages.also(_loop.MAKE_BATCH, run_of=instance)

@@ -8,7 +8,7 @@ from rlguard.adapters._shelf import Shelf
 from rlguard.adapters.skyrl._layout import RESUMES, backend, both
 from rlguard.adapters.torch import _files, _rates, _shards
 from rlguard.adapters.transformers import _saved_model
-from rlguard.core import signals
+from rlguard.core import sparing
 from rlguard.events import Checkpoint, Resume
 from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, guard, instance
 from rlguard.rules.repairs import Repair
@@ -45,8 +45,7 @@ def export(call: Call) -> HookBody:
     yield RUN
     if call.instance.get_rank() or _files.is_remote(folder := str(call["output_dir"])):
         return
-    with signals.suppress(_files.Unreadable):
-        fields = _saved_model.inspect(folder, _unwrapped(call["model"])) or {"is_empty": True}
+    if fields := _saved_model.inspect_export(call, folder, _unwrapped(call["model"])):
         name = os.path.basename(_shards.whole_checkpoint(folder))
         call.emit(Checkpoint(**fields, name=f"the export {name}", role=os.path.basename(folder)))
 
@@ -84,10 +83,10 @@ def cleanup(call: Call) -> None:
 
 @cleanup.also(*both("utils.trainer_utils:list_checkpoint_dirs"), inner=True)
 def checkpoints_are_listed(call: Call) -> HookBody:
-    """`bad-checkpoint` has decided what to spare, and has said so."""
+    """A rule has decided what to spare, and has said so."""
     yield RUN
     assert call.outer
-    folder, spared = str(call.outer["checkpoint_base_path"]), _shelf.spared(call.run.channel)
+    folder, spared = str(call.outer["checkpoint_base_path"]), sparing.spared(call.run.channel)
     others = [name for name in call.result if not _shelf.is_among(os.path.join(folder, name), spared)]
     if len(others) < len(call.result):
         yield Repair(lambda: call.with_result(others), "spared a checkpoint")

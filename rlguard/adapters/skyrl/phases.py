@@ -6,7 +6,9 @@ from typing import Any
 from rlguard.adapters import _phases
 from rlguard.adapters.skyrl import _prompts
 from rlguard.adapters.skyrl._layout import AGENT_LOOP, backend, both
+from rlguard.adapters.torch import _files
 from rlguard.adapters.transformers import _embeddings
+from rlguard.events import Saved
 from rlguard.patch.guard import Call, Target, guard, instance
 from rlguard.rules.phases import EVALUATING, GENERATING, LOADING, LOG_PROBS, SAVING, SCORING, SYNCING, UPDATING
 
@@ -60,8 +62,10 @@ def checkpoint(call: Call) -> None:
     if position := _phases.position_above(call):
         step, settings = call.instance.global_step, call.instance.cfg
         folder = str(getattr(settings, "trainer", settings).ckpt_path)
-        path = os.path.join(folder if "://" in folder else os.path.abspath(folder), f"global_step_{step}")
-        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, step, path))
+        path = os.path.join(folder if _files.is_remote(folder) else os.path.abspath(folder), f"global_step_{step}")
+        rotates = getattr(getattr(settings, "trainer", settings), "max_ckpts_to_keep", 0) > 0
+        saved = Saved(step, path, rotates and not _files.is_remote(folder))
+        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, saved))
 
 
 @train.also(*(_embeddings.loader(package) for package in ("skyrl", "skyrl_train")), inner=True)

@@ -49,6 +49,7 @@ def advantages(call: Call) -> HookBody:
         # A KL term in the reward may be a way to learn from the reference model.
         other_signal=teacher or fields["kl_in_reward"],
     )
+    call.run.past.see_responses(event)
     call.emit(event, {Remedy.ZERO: batch.zero})
 
 

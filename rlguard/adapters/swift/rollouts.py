@@ -51,7 +51,9 @@ def rewards(call: Call) -> HookBody:
         advantages = call.result
         zero = {Remedy.ZERO: lambda rows: call.with_result(_advantages.zeroed(advantages, rows))}
         fields |= _scores.for_dead_rewards(trainer, by_function.shape[1])
-        call.emit(Rollouts(**fields, advantages=advantages.tolist), zero)
+        event = Rollouts(**fields, advantages=advantages.tolist, in_order=lambda: _scores.is_in_order(trainer))
+        call.run.past.see_responses(event)
+        call.emit(event, zero)
 
 
 @guard(_ADVANTAGES, emits=[Tokens], reads=["samples"], run_of=instance)

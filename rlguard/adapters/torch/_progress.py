@@ -19,6 +19,7 @@ from rlguard.core.channel import Channel
 from rlguard.core.owned import Owned
 from rlguard.core.run import NO_REMEDIES, Remedies, Run
 from rlguard.events import Gradient, Step, Weights
+from rlguard.rules import curves
 from rlguard.rules.learning import frozen_weights, lost_update
 from rlguard.rules.repairs import Plan, Remedy
 
@@ -28,6 +29,7 @@ _PATIENCE = 30.0
 """Seconds for which a rank waits for the others' findings. They have just taken a step together."""
 _MOST_WAITS = 3
 """In vain and in a row. A rank may be late once, but one whose guard has failed never answers."""
+_MEASURES = (curves.LOSS, curves.GRADIENT, curves.RATE)
 _MILLION = 10**6
 
 
@@ -108,7 +110,9 @@ class Progress:
         losses.clear()
         is_sound = loss is None or math.isfinite(loss)
         if is_sound and self._is_routine_under == (settings.active, own_rules.edition):
-            self._sound_at = time.time()
+            optimizer: Any = self._basic()
+            self._sound_at, rate = time.time(), optimizer.param_groups[self._rates.group]["lr"]
+            self._run.own_past.waiting.append((self._run.position.step, _MEASURES, (loss, norm, rate)))
             self._steps += 1
             self._full_rate_steps += 1
             self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
@@ -117,7 +121,7 @@ class Progress:
         self._emit_step(self._steps + 1, norm, loss, {"skipped": False})
         self.count(norm, skipped=False)
         is_warm = self._rates.is_full and self._full_rate_steps > max(lost_update.STEPS, frozen_weights.PATIENCE)
-        if is_sound and is_warm and self._moved and not checks.want_every_step():
+        if is_sound and is_warm and self._moved and self._rates.now is not None and not checks.want_every_step():
             self._is_routine_under = settings.active, own_rules.edition
         return True
 
@@ -152,6 +156,7 @@ class Progress:
             self.on_step()
         self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
         if skipped:
+            self._run.past.add(step := self._run.past.step or self._steps, {curves.SKIPPED: step})
             self._skipped += 1
             self._skipped_by_scaler += scaled
             return

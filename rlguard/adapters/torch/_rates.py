@@ -9,6 +9,8 @@ class Rates:
     now: float | None = None
     highest: float | None = None
     base: float | None = None
+    group = 0
+    """This one has the highest rate."""
     is_full = True
     _has_risen = _has_peaked = False
 
@@ -18,6 +20,7 @@ class Rates:
         if now is None or now == before:
             self.is_full |= not self.base
             return
+        self.group = [each.get("lr") is now for each in groups].index(True)
         if before is None:
             self.base = _highest(groups, "initial_lr")
         self.highest = max(now, self.highest or 0.0)

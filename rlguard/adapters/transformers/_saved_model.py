@@ -13,6 +13,7 @@ from rlguard.adapters.torch._inventory import Live
 from rlguard.adapters.transformers import _adapters, _embeddings, _vocabulary
 from rlguard.core import signals
 from rlguard.patch import releases
+from rlguard.patch.call import Call
 
 _WHOLE_MODELS = (
     "model.safetensors",
@@ -43,6 +44,16 @@ def adapter_folders(folder: str, model: Any) -> dict[str, str]:
         if place := next((each for each in places if set(files_in(each)[:1]) & set(_ADAPTERS)), None):
             found[adapter] = place
     return found
+
+
+def inspect_export(call: Call, folder: str, model: Any, tokenizer: Any = None) -> dict[str, Any] | None:
+    """Return the fields of its Checkpoint, or None if it cannot be read. The summary then has the reason."""
+    try:
+        return inspect(folder, model, tokenizer) or {"is_empty": True}
+    except _files.Unreadable as why:
+        reason = f"the saved model is not compared with the trained one, as {why}"
+        call.run.coverage.cannot_watch(type(call.instance), reason, "checkpoints", is_usual=True)
+        return None
 
 
 def inspect(

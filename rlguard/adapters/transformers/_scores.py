@@ -43,6 +43,12 @@ def for_dead_rewards(trainer: Any, functions: int) -> dict[str, Any]:
     return {"extra_scores": {}, "dataset_size": rows, "shuffled": bool(shuffled)}
 
 
+def is_in_order(trainer: Any) -> bool:
+    """A stream is shuffled only within a buffer, and a sampler of the user's may do anything."""
+    is_shuffled = getattr(trainer, "shuffle_dataset", True) and _tables.is_table(trainer.train_dataset)
+    return not is_shuffled or bool(_origin.users_code(trainer, *_origin.LOADER))
+
+
 def check_shape(rewards: Any, expected: int, function: str) -> Fault | None:
     """Check what one function has returned. None stands for no score."""
     source = f"the reward function {quoted([function])}"

@@ -18,7 +18,7 @@ from rlguard.adapters.transformers import (
     _tools,
     _trainer,
 )
-from rlguard.core import code_places
+from rlguard.core import code_places, sparing
 from rlguard.core.lifecycle import stacks
 from rlguard.events import Checkpoint
 from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, Target, guard
@@ -81,7 +81,9 @@ def callbacks_have_saved(call: Call) -> HookBody:
     if (path := call.memory(trainer).pop("awaits callbacks", None)) and (fields := _inspect(call, trainer, path)):
         _judge(call, trainer, path, fields)
         if not _shelf.is_sound(fields):  # it has passed for complete meanwhile
-            call.run_of(trainer).position.checkpoint = call.memory(trainer)["the one before"]
+            run = call.run_of(trainer)
+            run.position.checkpoint = call.memory(trainer)["the one before"]
+            run.past.forget_save(path)
 
 
 @training_begins.also(f"{_TRAINER}.save_model", reads=["output_dir"], subclasses=True, **_CHECKS)
@@ -115,11 +117,11 @@ def saved_by_the_script(call: Call) -> HookBody:
     Target("transformers.trainer_utils:sort_checkpoints", "5.5"),
 )
 def checkpoints_are_listed(call: Call) -> HookBody:
-    """The trainer removes only what is on this list. `bad-checkpoint` has decided what to spare, and has said so."""
+    """The trainer removes only what is on this list. A rule has decided what to spare, and has said so."""
     yield RUN
     caller = _callers.nearest(call)
     if caller and caller.f_globals.get("__name__", "").startswith("transformers."):
-        spared = _shelf.spared(call.run.channel)
+        spared = sparing.spared(call.run.channel)
         if len(others := [path for path in call.result if not _shelf.is_among(path, spared)]) < len(call.result):
             yield Repair(lambda: call.with_result(others), "spared a checkpoint")
 

@@ -5,13 +5,16 @@ from typing import Any
 from rlguard.adapters.transformers import _trainer
 from rlguard.output import dashboard
 from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
+from rlguard.rules import curves
 from rlguard.rules.repairs import Repair, set_item
+
+_ENTROPY = (curves.ENTROPY,)
 
 
 @guard(_trainer.TRAIN, run_of=instance)
 def training(call: Call) -> HookBody:
     dashboard.follow(call.run)
-    call.notes["alone"] = call.run.channel.size() == 1
+    call.notes.update(run=call.run, alone=call.run.channel.size() == 1)
     try:
         yield RUN
     finally:
@@ -19,7 +22,10 @@ def training(call: Call) -> HookBody:
             dashboard.follow(call.outer.run)
 
 
-def _nothing_to_add(_: object, outer: Any) -> bool:
+def _nothing_to_add(args: tuple[Any, ...], outer: Any) -> bool:
+    """Only the logs have the entropy, so it is noted on the way."""
+    if "entropy" in args[1]:
+        outer.notes["run"].own_past.waiting.append((args[0].state.global_step, _ENTROPY, (args[1]["entropy"],)))
     return bool(outer.notes["alone"]) and not dashboard.has_counted
 
 

@@ -8,6 +8,7 @@ from rlguard.adapters.transformers import _checkpoint_files, _origin, _tools, _t
 from rlguard.core import signals
 from rlguard.core.lifecycle import following
 from rlguard.core.lifecycle.position import Position
+from rlguard.events import Saved
 from rlguard.patch.guard import RUN, Call, HookBody, guard, instance
 from rlguard.rules.phases import ENDING_AN_EPOCH, EVALUATING, GENERATING, LOADING, SAVING, SCORING, UPDATING
 
@@ -117,8 +118,8 @@ def checkpoint(call: Call) -> None:
     trial, step = call.keyword("trial") or next(iter(call.arguments[2:]), None), trainer.state.global_step
 
     def note_path() -> None:
-        path = _checkpoint_files.path_of(trainer, trial)
-        _phases.has_saved(call, step, path, is_checked_here=trainer.args.should_save or None)
+        saved = Saved(step, _checkpoint_files.path_of(trainer, trial), bool(trainer.args.save_total_limit))
+        _phases.has_saved(call, saved, is_checked_here=trainer.args.should_save or None)
 
     _phases.visit(call, run.position, SAVING, note_path)
 

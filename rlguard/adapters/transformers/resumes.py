@@ -9,7 +9,7 @@ from rlguard.adapters.torch import _files, _inventory, _rates
 from rlguard.adapters.transformers import _checkpoint_files, _origin, _place_in_data, _saved_model, _tools, _trainer
 from rlguard.adapters.transformers._checkpoint_files import PREFIX, STATE
 from rlguard.core import signals
-from rlguard.events import Resume
+from rlguard.events import Resume, Saved
 from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, Target, guard, instance
 
 _TRAINER = "transformers.trainer:Trainer"
@@ -100,6 +100,7 @@ def begins(call: Call) -> HookBody:
     _emit(call, trainer, folder, **fields, resumed_step=state.global_step)
     if not weights and call.run.position.checkpoint:
         call.run.position.checkpoint = state.global_step, folder
+        call.run.past.saves.append(Saved(state.global_step, folder, bool(trainer.args.save_total_limit)))
     outer.notes["is in place"] = "why_elsewhere" not in fields
 
 

@@ -30,7 +30,9 @@ BEFORE_THE_ESTIMATOR = _fields(
     "stop_reasons source_rows names scales_each_function kl_in_reward baseline users_code held_back training"
 )
 AFTER_IT = BEFORE_THE_ESTIMATOR | _fields("advantages")
-OF_ONE_FUNCTION = {name: each for name, each in AFTER_IT.items() if name != "training"} | _fields("hidden all_masked")
+OF_ONE_FUNCTION = {name: each for name, each in AFTER_IT.items() if name != "training"} | _fields(
+    "hidden all_masked in_order"
+)
 OF_SEVERAL = OF_ONE_FUNCTION | _fields("extra_scores dataset_size shuffled")
 
 
@@ -120,6 +122,9 @@ class GenerationBatch:
             or getattr(self.trainer, "scale_rewards", None) == "batch"
             or getattr(self.trainer, "normalize_advantages", False)
         )
+
+    def in_order(self) -> bool:
+        return _scores.is_in_order(self.trainer)
 
     def users_code(self) -> str:
         return _origin.users_code(self.trainer, *self._what_comes_later())

@@ -31,6 +31,7 @@ def online_dpo(call: Call) -> HookBody:
         # The rewards are this rank's. The margin of chosen over rejected is the mean of all ranks, and never negative.
         other_signal=margins[-1] != 0,
         users_code=lambda: _origin.users_code(trainer, "training_step"),
+        in_order=lambda: _scores.is_in_order(trainer),
     )
     call.emit(event)
 

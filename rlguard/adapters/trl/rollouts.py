@@ -18,6 +18,7 @@ from rlguard.adapters.trl._generation_batch import (
 from rlguard.adapters.trl._targets import group_trainers, stable
 from rlguard.events import EarlyRollouts, EngineGap, Rollouts
 from rlguard.patch.guard import RUN, Call, HookBody, Target, frame_of, guard, instance
+from rlguard.rules import curves
 from rlguard.rules.repairs import Edits, Remedy
 
 TEXTS = frame_of(*group_trainers(GENERATE), local_names=["prompt_ids", "prompt_mask", "completions"], emits=[Rollouts])
@@ -27,6 +28,7 @@ LENGTHS = frame_of(
     local_names=["completion_lengths"],
     emits=[Rollouts],
 )
+_OF_THE_RESPONSES = (curves.LENGTH, curves.AT_LIMIT)
 _METRIC = "sampling/sampling_logp_difference/mean"
 
 
@@ -112,7 +114,10 @@ def _announce(call: Call, batch: GenerationBatch, memory: dict[str, Any]) -> Non
         memory["sound"] = sound
         fields = OF_SEVERAL if len(batch.weights) > 1 else OF_ONE_FUNCTION
         event = Rollouts.read_from(batch, fields, step=batch.step, rewards=batch.rewards, groups=batch.groups)
-        memory["run"].emit(event, memory["place"], zero)
+        run, metrics = memory["run"], batch.trainer._metrics["train"]
+        if (lengths := metrics.get("completions/mean_length")) and (cut := metrics.get("completions/clipped_ratio")):
+            run.own_past.waiting.append((batch.step, _OF_THE_RESPONSES, (lengths[-1], cut[-1])))
+        run.emit(event, memory["place"], zero)
 
 
 @guard(

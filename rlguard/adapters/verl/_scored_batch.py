@@ -77,6 +77,10 @@ class ScoredBatch:
             "extra_scores": self._extra_scores,
             "dataset_size": lambda: len(trainer.train_dataset) if hasattr(trainer, "train_dataset") else None,
             "shuffled": lambda: bool(_trainer.setting(trainer, "config.data.shuffle")),
+            "in_order": lambda: (
+                not _trainer.setting(trainer, "config.data.shuffle")
+                or bool(_trainer.setting(trainer, "config.data.sampler.class_path"))
+            ),
         }
 
     def advantages(self) -> Sequence[float] | None:

@@ -8,7 +8,7 @@ from rlguard.adapters._shelf import Shelf
 from rlguard.adapters.torch import _files, _rates, _shards
 from rlguard.adapters.transformers import _saved_model
 from rlguard.adapters.verl._names import RESUMES
-from rlguard.core import signals
+from rlguard.core import sparing
 from rlguard.events import Checkpoint, Resume
 from rlguard.patch.guard import NOT_OURS, RUN, Call, HookBody, Target, guard, instance
 from rlguard.rules.repairs import Repair
@@ -59,7 +59,7 @@ def load(call: Call) -> HookBody:
 def removal(call: Call) -> HookBody:
     """verl then forgets these paths, so one that is spared now is added to a later call."""
     memory, given = call.memory(call.instance), [call["path"]] if isinstance(call["path"], str) else list(call["path"])
-    paths, spared = [*memory.get("spared", ()), *given], _shelf.spared(call.run.channel)
+    paths, spared = [*memory.get("spared", ()), *given], sparing.spared(call.run.channel)
     memory["spared"] = [path for path in paths if _shelf.is_among(path, spared)]
     if (removed := [path for path in paths if path not in memory["spared"]]) != given:
         yield Repair(lambda: call.with_arguments(path=removed), "spared a checkpoint")
@@ -72,9 +72,8 @@ def _check_once(call: Call) -> None:
     files = _own_files(manager, "save")
     fields = _shards.inspect(folder, files, manager.model if manager.should_save_model else None)
     if _shelf.is_sound(fields) and not manager.rank and manager.should_save_hf_model:
-        with signals.suppress(_files.Unreadable):
-            export = _saved_model.inspect(os.path.join(folder, "huggingface"), manager.model) or {"is_empty": True}
-            fields = fields if _shelf.is_sound(export) else export
+        export = _saved_model.inspect_export(call, os.path.join(folder, "huggingface"), manager.model)
+        fields = fields if export is None or _shelf.is_sound(export) else export
     is_sound = _shelf.is_sound(fields)
     (unsound,), _ = call.run.channel.add_up("checkpoint", [int(not is_sound)], _PATIENCE)
     if manager.rank and is_sound:

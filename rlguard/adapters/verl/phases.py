@@ -6,6 +6,7 @@ from typing import Any
 from rlguard.adapters import _callers, _phases
 from rlguard.adapters.transformers import _embeddings
 from rlguard.adapters.verl import _queue, _rollouts, _sft, _trainer
+from rlguard.events import Saved
 from rlguard.patch import registry
 from rlguard.patch.guard import Call, Target, guard, instance
 from rlguard.rules.phases import (
@@ -83,7 +84,9 @@ def validation(call: Call) -> None:
 
 @fit.also(*_trainers("_save_checkpoint"), inner=True, subclasses=True)
 def checkpoint(call: Call) -> None:
-    _save(call, call.instance.config.trainer.default_local_dir, call.instance.global_steps)
+    settings = call.instance.config.trainer
+    rotates = bool(settings.get("max_actor_ckpt_to_keep") or settings.get("remove_previous_ckpt_in_save"))
+    _save(call, settings.default_local_dir, call.instance.global_steps, rotates, "actor")
 
 
 @fit.also(
@@ -162,10 +165,11 @@ def optimizer_step(call: Call) -> None:
     _phases.worker_steps(call, _WORKER)
 
 
-def _save(call: Call, folder: str, step: int) -> None:
+def _save(call: Call, folder: str, step: int, rotates: bool = False, *parts: str) -> None:
     if position := _phases.position_above(call):
         path = os.path.abspath(os.path.join(folder, f"global_step_{step}"))
-        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, step, path))
+        saved = Saved(step, path, rotates, [os.path.join(path, part) for part in parts])
+        _phases.visit(call, position, SAVING, lambda: _phases.has_saved(call, saved))
 
 
 def _has_saves_in_sight(trainer: Any) -> bool:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rlguard.core import failures, policy, settings, signals
+from rlguard.core import failures, past, policy, settings, signals, sparing
 from rlguard.core.errors import GuardError
 from rlguard.core.lifecycle import ending, watchdog
 from rlguard.core.lifecycle.memory import ANY_PHASE, GpuGauge
 from rlguard.core.lifecycle.position import Position
 from rlguard.core.lifecycle.watch import Watch
+from rlguard.core.past import Past
 from rlguard.core.run import Run
 from rlguard.events import OutOfMemory
 
@@ -35,6 +36,10 @@ def begin(
     watch = Watch(run, place, is_guarding, role, is_training)
     watch.timeout = run.channel.timeout()
     watch.begin()
+    if is_training:
+        own = run.own_past = Past(run.position)
+        own.run, run.position.on_ended_steps = "" if run.channel.rank() else watch.state.id, own.see_ended_steps
+        past.trainings.append(own)
     watchdog.of_this_process.add(watch)
     return watch
 
@@ -47,6 +52,7 @@ def end(watch: Watch, error: BaseException | None) -> None:
     if error is not None and _is_a_plain_exit(error, position):
         error = None
     watchdog.of_this_process.remove(watch, has_finished=error is None)
+    _close_the_past(watch)
     if error is None:
         watch.end(outcome="finished", phase="", is_stalled=False, is_awaited=False)
         return
@@ -83,7 +89,19 @@ def reset() -> None:
     """End every watch, as rlguard is switched off. How those runs end is then not known."""
     for watch in watchdog.of_this_process.watches:
         watchdog.of_this_process.remove(watch, has_finished=False)
+        _close_the_past(watch)
         watch.end(outcome="unwatched")
+
+
+def _close_the_past(watch: Watch) -> None:
+    if watch.is_training and (own := watch.run.own_past) in past.trainings:
+        past.trainings.remove(own)
+        watch.position.finish()
+        watch.position.on_ended_steps = None
+        own.take_stock(is_final=True)
+        if own.saves and not watch.run.channel.rank():
+            with signals.suppress(Exception):  # the store may have gone with the job
+                sparing.release(watch.run.channel)
 
 
 def _shortage(watch: Watch, error: BaseException) -> dict[str, Any]:

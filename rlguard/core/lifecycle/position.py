@@ -18,6 +18,8 @@ _TIMES_THE_USUAL, _TIMES_THE_LONGEST = 5, 2
 _WHOLE = (EVALUATING, SAVING)
 """What is loaded, generated or scored within one of these belongs to it."""
 _KEPT = 32
+_MOST_ENDED = 500
+_PHASES_SHOWN = 12
 _MOST_PHASES = 100
 """A loop of the user's might put its step into each name."""
 
@@ -69,6 +71,8 @@ class Position:
         self.failed_in: tuple[int, int | None, str] | None = None
         """The id of an exception of this step, with the step and the innermost phase that it has left."""
         self.on_change: Callable[[], None] | None = None
+        self.on_ended_steps: Callable[[list[tuple[int | None, dict[str, float]]]], None] | None = None
+        self._totals: dict[str, float] = {}
         self._spent: dict[str, float] = {}
         self._ended: list[tuple[int | None, dict[str, float]]] = []
         self._history: dict[str, _Durations] = {}
@@ -106,7 +110,8 @@ class Position:
         spent, self._spent, self.had_a_new_phase, self.failed_in = self._spent, {}, False, None
         if self.has_started:
             self._ended.append((self.step, spent))
-            if self.memory.step_has_ended(self.moved_at) or not self._history.keys() >= spent.keys():
+            is_due = self.memory.step_has_ended(self.moved_at) or len(self._ended) >= _MOST_ENDED
+            if is_due or not self._history.keys() >= spent.keys():
                 self._take_stock()
         self.step, self.step_began_at, self.has_started = step, self.moved_at, True
         if self.on_change:
@@ -121,6 +126,23 @@ class Position:
                     history[phase].add(seconds)
                 elif len(history) < _MOST_PHASES:
                     history[phase], self.had_a_new_phase = _Durations(seconds), True
+                if phase in history:
+                    self._totals[phase] = self._totals.get(phase, 0.0) + seconds
+        if self.on_ended_steps and ended:
+            self.on_ended_steps(ended)
+
+    def finish(self) -> None:
+        """Count the last step too."""
+        if self.has_started and self.on_ended_steps:
+            self._spent[self.phase] = self._spent.get(self.phase, 0.0) + clock() - self._entered_at
+            self._ended.append((self.step, self._spent))
+            self._spent, self._entered_at = {}, clock()
+            self._take_stock()
+
+    def time_by_phase(self) -> dict[str, float]:
+        """Return the seconds of the steps that have ended, for the phases that took longest."""
+        longest = sorted(self._totals.copy().items(), key=lambda each: -each[1])[:_PHASES_SHOWN]
+        return {phase[:60]: round(seconds, 3) for phase, seconds in longest}
 
     def move(self) -> None:
         """Note progress within the phase, such as a rollout that has come back."""

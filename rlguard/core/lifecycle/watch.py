@@ -185,3 +185,4 @@ class Watch:
         state.moved, state.usual = state.seen - self.silence(), position.usual()
         state.host_peak, state.gpu_peak = memory.host_peak(), position.memory.gpu_peak()
         state.checkpoint_step, state.checkpoint = position.checkpoint or (0, None)
+        state.time_by_phase = position.time_by_phase()

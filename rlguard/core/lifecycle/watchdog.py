@@ -161,7 +161,8 @@ def _start_afresh() -> None:
     """A forked child has no such thread, and must not write its parent's position."""
     global of_this_process
     for watch in of_this_process.watches:
-        watch.position.on_change = watch.position.memory.on_reading = None
+        watch.position.on_change = watch.position.on_ended_steps = watch.position.memory.on_reading = None
+        watch.run.own_past.run = ""
     of_this_process = Watchdog()
 
 
