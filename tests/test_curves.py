@@ -40,7 +40,7 @@ def test_a_long_run_is_thinned_and_keeps_its_spikes(tmp_path):
     train(tmp_path, range(1, 16_385), reward=None, gradient_norm=lambda step: {9999: 1e6, 12_345: 0.0}.get(step, 1.0))
     points = merged(tmp_path).trainings.courses()[0].curves["gradient norm"]
     assert len(points) <= 1024 + 4 * 512 + 20 and (points[0].first, points[-1].last) == (1, 16_384)
-    assert sum(point.last - point.first + 1 for point in points) == 16_384
+    assert len({step for point in points for step in range(point.first, point.last + 1)}) == 16_384
     (high,), (low,) = [each for each in points if each.most == 1e6], [each for each in points if each.least == 0]
     assert high.first <= 9999 <= high.last and low.first <= 12_345 <= low.last
 

@@ -152,14 +152,15 @@ def test_a_live_job_shows_where_it_is(script, tmp_path):
     assert text.startswith(f"rlguard: the job is still running, {IN_STEP_7}\n") and "at train.py:6 in score" in text
 
 
-def test_the_record_does_not_grow_with_the_steps(tmp_path):
+def test_only_the_curves_grow_with_the_steps(tmp_path):
     def size(steps):
         rlguard.install(log_dir=tmp_path / str(steps))
         with rlguard.Run() as run:
             for step in range(1, steps + 1):
                 with run.phase("scoring"):
                     run.emit(rlguard.Step(step=step, gradient_norm=1.0))
-            during = sum(path.stat().st_size for path in (tmp_path / str(steps)).iterdir())
+            lines = [line for path in (tmp_path / str(steps)).iterdir() for line in path.read_text().splitlines()]
+            during = sum(len(line) for line in lines if '"event": "curves"' not in line)
         rlguard.uninstall()
         assert not list((tmp_path / str(steps)).glob(f"*{snapshot.SUFFIX}"))
         return during

@@ -103,11 +103,12 @@ def test_a_curriculum_does_not_excuse_a_policy_that_has_broken_down(capsys):
     assert "rlguard[collapse]" in capsys.readouterr().err
 
 
-def test_it_explains_no_signal(capsys):
-    flat = (Rollouts(step=step, rewards=[0, 0], groups="aa") for step in range(61, 120))
-    fall, effect = found([*batches(LEARNS), *flat])
+@pytest.mark.parametrize("mastered", [0, 3, 30])
+def test_it_explains_no_signal(capsys, mastered):
+    flat = (Rollouts(step=step, rewards=[step <= 60 + mastered] * 2, groups="aa") for step in range(61, 150))
+    *_, fall, effect = found([*batches(LEARNS), *flat])
     assert (effect.rule, effect.details["explained_by"]) == ("no-signal", "collapse")
-    assert fall.details["step"] == 70 and capsys.readouterr().err.count("rlguard[") == 1
+    assert fall.details["step"] == 70 + mastered and capsys.readouterr().err.count("rlguard[") == 1
 
 
 def test_raise_stops_the_run():

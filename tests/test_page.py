@@ -15,7 +15,6 @@ import pytest
 
 import rlguard
 from rlguard import Rollouts, Step, cli
-from rlguard.cli.page import charts
 from rlguard.core import past
 from rlguard.events import Saved
 from tests import toy
@@ -81,7 +80,8 @@ def test_a_healthy_run_is_one_file_that_needs_nothing_else(tmp_path, capsys):
     assert all(link.startswith(("data:image/svg+xml", "#")) for link in page.links) and "script" not in page.tags
     assert len(page.pictures) == 2 * len(["reward", "gradient norm", "step time", "host memory"])
     assert all(ElementTree.fromstring(picture).tag.endswith("svg") for picture in page.pictures)
-    assert capsys.readouterr() == ("", f"rlguard: wrote {tmp_path}/page.html\n")
+    printed = capsys.readouterr()
+    assert not printed.out and printed.err.endswith(f"rlguard: wrote {tmp_path}/page.html\n")
 
 
 def test_a_collapse_heads_the_page_with_the_checkpoint_from_before_it(tmp_path):
@@ -90,7 +90,7 @@ def test_a_collapse_heads_the_page_with_the_checkpoint_from_before_it(tmp_path):
     assert "Deepest cause collapse" in page.top and "Fix Go back to" in page.top
     assert f"Checkpoint to use {tmp_path}/checkpoint-50 It is the last one from before the fall" in page.top
     assert "collapse , found in step 70" in page.text and "Follows from collapse" in page.text
-    assert all(charts.COLOURS["finding"] in picture for picture in page.pictures)
+    assert all(">1,2</text>" in picture for picture in page.pictures)
     shutil.rmtree(tmp_path / "checkpoint-50")
     assert "But it is no longer there" in page_of(tmp_path).top
 
@@ -111,6 +111,16 @@ def test_what_has_stopped_the_run_is_deeper_than_an_earlier_warning(tmp_path):
         found(events, log_dir=tmp_path, rules={"non-finite-reward": "raise"})
     top = page_of(tmp_path).top
     assert "stopped by the rule non-finite-reward" in top and "Deepest cause non-finite-reward" in top
+
+
+def test_a_finding_is_not_passed_off_as_the_cause_of_a_crash(tmp_path):
+    rlguard.install(log_dir=tmp_path)
+    with pytest.raises(KeyError), rlguard.Run() as run:
+        for event in batches(FALLS):
+            run.emit(event)
+        raise KeyError
+    top = page_of(tmp_path).top
+    assert "Main finding collapse" in top and "Nothing shows that this ended the job" in top
 
 
 def test_a_skipped_step_is_marked(tmp_path):

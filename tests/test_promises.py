@@ -117,7 +117,8 @@ def test_a_guard_whose_rules_are_all_off_does_not_run(trainer):
     def status():
         return next((each.state, each.calls) for each in rlguard.status() if each.target == "toyrl.loop:Trainer.step")
 
-    rlguard.install(rules="non-finite-reward=off,tied-group=off,no-signal=off,dead-reward=off")
+    rules = ("non-finite-reward", "tied-group", "no-signal", "dead-reward", "collapse", "reward-conflict")
+    rlguard.install(rules=dict.fromkeys(rules, "off"))
     trainer().step(TIED)
     assert status() == ("skipped", 0)
     rlguard.install(rules="non-finite-reward=off,tied-group=off")

@@ -198,7 +198,7 @@ def test_a_mastered_task_is_routine(rewards, mastered):
 
 
 def test_a_collapse_after_mastery_and_a_reward_that_never_varied_are_not():
-    found = faults(no_signal.check, [batch(*[True] * 16)] * 20 + [tied(*[1.0] * 16)] * 12 + [tied(*[0.0] * 16)] * 3)
+    found = faults(no_signal.check, [batch(*[True] * 16)] * 20 + [tied(*[1.0] * 16)] * 12 + [tied(*[0.0] * 16)] * 11)
     assert found[0][1].routine and not found[-1][1].routine
     assert not faults(no_signal.check, [tied(1.0, 1.0)] * 10)[0][1].routine
 

@@ -100,7 +100,10 @@ def _add(training: Training, points: list[Any]) -> None:
         for name, numbers in columns.items():
             mean, least, most = map(_bounded, numbers * 3 if len(numbers) == 1 else numbers)
             if training.size < _MOST_POINTS:
-                training.points.setdefault(name, {})[first] = Point(first, last, mean, least, most)
+                by_step = training.points.setdefault(name, {})
+                if known := by_step.get(first):  # a step's last values may come after its point was written
+                    least, most = min(least, known.least), max(most, known.most)
+                by_step[first] = Point(first, last, mean, least, most)
                 training.size += 1
 
 

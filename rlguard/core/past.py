@@ -31,6 +31,7 @@ class Past(Curves):
         return self.position.step if self.position else None
 
     def see_rollouts(self, rollouts: Rollouts) -> None:
+        self.means = {}
         rewards, step = rollouts.rewards or (), rollouts.step
         mean = total / len(rewards) if math.isfinite(total := sum(rewards)) and rewards else _mean(rewards)
         self.means = means = {curves.REWARD: mean}

@@ -12,7 +12,7 @@ from rlguard.core import causes, checks, limits, own_rules, plugins, policy, reh
 from rlguard.core.channel import Channel
 from rlguard.core.owned import Owned, can_own
 from rlguard.core.run_state import RunState
-from rlguard.events import Dataset, EngineGap, Event, Rollouts, Step
+from rlguard.events import Dataset, EngineGap, Event, FieldFailed, Rollouts, Step
 from rlguard.output import record
 from rlguard.rules.base import Fault, Verified, Withdrawn
 from rlguard.rules.repairs import Edits, Remedy, Repair, Request
@@ -45,11 +45,12 @@ class Run(RunState):
             plugins.load(self.channel)
         if active.max_loss and (rows := getattr(event, "rows", None)):
             limits.enforce(rows, active, policy.Scene(place, self, event))
-        if type(event) is Rollouts:
-            past = event.__dict__["past"] = self.past
-            past.see_rollouts(event)
-        else:
+        if type(event) is Dataset:
+            self.census.see(event)
+        try:  # noqa: SIM105 (a context manager would slow each step)
             self._note(event)
+        except FieldFailed:
+            pass  # each rule that needs the field says so
         repaired = False
         for check in checks.on(type(event), active):
             for found in checks.run(check, event, self):
@@ -63,10 +64,11 @@ class Run(RunState):
         return repaired
 
     def _note(self, event: Event) -> None:
-        if type(event) is Step:
+        if type(event) is Rollouts:
+            past = event.__dict__["past"] = self.past
+            past.see_rollouts(event)
+        elif type(event) is Step:
             self.past.see_step(event)
-        elif type(event) is Dataset:
-            self.census.see(event)
         elif type(event) is EngineGap:
             self.past.see_gap(event)
             if own_rules.checks_of(Step):

@@ -43,6 +43,12 @@ def deepest(job: Job) -> MergedFinding | None:
     return next((each for each in findings if worst and each.rule == worst.explained_by), worst)
 
 
+def is_failure_unexplained(job: Job) -> bool:
+    """A finding at the top of the page would otherwise be read as the cause of the job's end."""
+    has_failed = job.ending is not None and job.ending.kind not in ("finished", "running")
+    return has_failed and not any(_has_ended_it(each, job) for each in job.findings.values())
+
+
 def _has_ended_it(finding: MergedFinding, job: Job) -> bool:
     if not (job.ending and job.is_unfinished):
         return finding.action == "raise"

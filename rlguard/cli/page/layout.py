@@ -41,6 +41,7 @@ def render(job: Job, folder: Path) -> tuple[str, bool]:
         ending=ending,
         verdict=_summary.verdict(job),
         deepest=deepest and _described(deepest, numbers[id(deepest)]),
+        is_failure_unexplained=advice.is_failure_unexplained(job),
         checkpoint=advice.checkpoint(job, courses),
         courses=[
             _drawn(each, advice.findings_in(each, courses, job), numbers) for each in courses[::-1][:_MOST_COURSES]

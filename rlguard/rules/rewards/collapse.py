@@ -36,7 +36,7 @@ class History:
 
 @RULE.on(Rollouts, remembers=History, needs=["rewards"], first=True)
 def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
-    if math.isnan(mean := rollouts.past.means[curves.REWARD]):
+    if not rollouts.rewards or math.isnan(mean := rollouts.past.means[curves.REWARD]):
         return
     level = history.level
     if (step := level.step + 1 if rollouts.step is None else rollouts.step) < level.step:  # train() was called again

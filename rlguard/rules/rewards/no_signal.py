@@ -33,6 +33,8 @@ class History:
         self.lowest, self.highest = math.inf, -math.inf
         """Of the rewards in the batches that had a signal."""
         self.flat_means: deque[float] = deque(maxlen=PATIENCE)
+        self.since_the_top = PATIENCE
+        """Batches. A streak that was at the top starts anew as it leaves it, which gives `collapse` its time."""
 
     def had_a_signal(self, rollouts: Rollouts) -> None:
         first: dict[object, float] = {}
@@ -49,6 +51,7 @@ class History:
         self.live_batches, self.relapses = self.live_batches + 1, self.relapses + self.reported
         self.flat, self.reported, self.live_at = 0, False, time.time()
         self.flat_means.clear()
+        self.since_the_top = PATIENCE
 
     def is_at_the_top(self) -> bool:
         top = self.lowest + TOP * (self.highest - self.lowest)
@@ -73,12 +76,13 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     history.flat += len(set(rollouts.groups))
     if rewards := _finite(rollouts.rewards):
         history.flat_means.append(statistics.fmean(rewards))
+    history.since_the_top = 0 if history.is_at_the_top() else history.since_the_top + 1
     certain = steps and not history.live and flat_batch.groups_of_one(rollouts)
     if not certain and (steps < PATIENCE or not history.is_unlikely()):
         return
     setting = flat_batch.from_settings(rollouts)
-    if not setting and history.is_at_the_top():
-        yield _mastered(steps, history)
+    if not setting and history.since_the_top < PATIENCE:
+        yield from () if history.since_the_top else [_mastered(steps, history)]
         return
     history.reported = True
     cause, fix = setting or flat_batch.from_responses(rollouts)

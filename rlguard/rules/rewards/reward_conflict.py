@@ -46,6 +46,8 @@ class History:
 
 @RULE.on(Rollouts, remembers=History, needs=["extra_scores"])
 def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
+    if not (rollouts.rewards_by_function or rollouts.extra_scores):
+        return
     if (rollouts.step or history.step) < history.step:  # train() was called again
         vars(history).update(vars(History()))
     history.step = rollouts.step or history.step
