@@ -54,9 +54,7 @@ MODULES = {
     "toyrl.user": "from toyrl.core import total",
 }
 
-STUB_TRL = {
-    "trl.trainer.utils": "def pad(tensors, padding_value=0):\n    return max(tensors)\ndef flush_left(mask, *tensors): pass"
-}
+STUB_TRL = {"trl.trainer.utils": "def pad(tensors, padding_value=0):\n    return max(tensors)\ndef flush_left(): pass"}
 """For the tests that only need some real guard to fire in a new interpreter."""
 
 

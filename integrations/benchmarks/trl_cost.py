@@ -14,7 +14,7 @@ from rlguard.core import settings
 from rlguard.core.settings import Settings
 
 SETTINGS = Settings("fix", {}, None)
-STEPS, WARM_UP = 2004, 4
+STEPS, WARM_UP = 4004, 4
 
 
 class Alternate(TrainerCallback):
