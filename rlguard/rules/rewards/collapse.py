@@ -76,9 +76,7 @@ def _fault(fall: Fall, rollouts: Rollouts) -> Fault:
         fault.routine, fault.default = True, "warn"
     elif saved and saved.rotates:
         fault.held_back = past.why_no_room(saved)
-        kept = (
-            f"rotation spares {os.path.basename(saved.path)} for the rest of this run; the training goes on unchanged"
-        )
+        kept = f"rotation spares {os.path.basename(saved.path)} as one extra checkpoint; the training goes on unchanged"
         fault.repair = Request(Remedy.SPARE, [saved.step], kept)
     return fault
 
