@@ -85,6 +85,10 @@ def test_without_schemas_the_other_rows_show_whose_argument_it_is():
         row(THINKING, [LONG, TWO[3]["content"]], rendered=row(TWO, []).rendered, seen=row(TWO, []).rendered),
         row([ONE[0], message("assistant", f"You ask: {QUESTION} North.")], [f"You ask: {QUESTION} North."]),
         row([ONE[0], call("search", query=QUESTION)], [f"search {QUESTION}"]),
+        row(
+            [ONE[0], call("search", query=QUESTION * 2), message("tool", f'{{"query": "{QUESTION * 2}", "hits": 0}}')],
+            [f'{{"name": "search", "arguments": {{"query": "{QUESTION * 2}"}}}}'],
+        ),
         row(TWO, [f"{LONG}<user>", f"{TWO[3]['content']}<user>"]),
         row(TWO, [row(TWO, []).rendered], teaches_all_roles=True),
         row([call("wind", city=None)], [""], tools=[schema("wind", city=STRING)], rendered="wind wind 'city': null"),
@@ -96,6 +100,7 @@ def test_without_schemas_the_other_rows_show_whose_argument_it_is():
         "reasoning",
         "quote",
         "query",
+        "echoed-arguments",
         "stop-header",
         "whole-chat",
         "nullable",

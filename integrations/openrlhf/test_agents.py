@@ -10,6 +10,8 @@ from integrations.openrlhf.ppo_ray.command import HERE, RUNS_HERE, WITH_EXECUTOR
 from integrations.proof import chat, prove, untouched
 
 SEARCHING = {"train__agent_func_path": HERE / "searching.py", "reward__remote_url": None}
+if rig.VERSION[:2] == (0, 9):  # there an agent crashes without this limit
+    SEARCHING["max_new_tokens"] = 8
 WITH_A_REFERENCE = {"algo__kl__init_coef": 0.01}
 
 
@@ -33,7 +35,7 @@ def test_that_agent_on_ray():
 @pytest.mark.parametrize(
     ("flags", "phrases"),
     [
-        ({"train__agent_func_path": HERE / "searching.py", "reward__remote_url": "marks.py"}, ["'marks.py'", "agent"]),
+        (SEARCHING | {"reward__remote_url": "marks.py"}, ["'marks.py'", "agent"]),
         *proof.long_tail(
             ({"reward__remote_url": f"{HERE / 'reward.py'},marks.py"}, ["'marks.py'", "only the first"]),
             ({"reward__model_name_or_path": "judge"}, ["reward model", "takes its place"]),

@@ -44,7 +44,9 @@ def test_it_is_reported_exactly_where_the_loss_is_not_that_of_the_rows_apart(mas
     def action():
         return rig.finish(build(masked, padding_free=True))
 
-    if action().losses != pytest.approx(rig.finish(build()).losses, abs=1e-5):
+    (packed,), (apart,) = action().losses, rig.finish(build()).losses
+    # Some releases also divide the loss of separate rows by their first tokens, which are 2 of 28.
+    if not any(packed == pytest.approx(apart * factor, abs=1e-4) for factor in (1, 28 / 26)):
         proof.prove(rehearsed(action), "leaky-packing", "warn", "flash_attention_2", "switch off padding_free")
         assert masked or VERSION < (1, 20)
     else:

@@ -106,9 +106,8 @@ def test_a_completion_that_holds_a_tools_output():
 
 @KEEPS_BOTH_SIDES
 def test_a_pair_with_two_histories():
-    rows = [
-        {"chosen": chat("Hi", "Hello.", "Wind?", "North"), "rejected": chat("Hi", "Hello.", "And where from?", "South")}
-    ]
+    question = "And where does the wind blow from in the evening?"
+    rows = [{"chosen": chat("Hi", "Hello.", "Wind?", "North"), "rejected": chat("Hi", "Hello.", question, "South")}]
     prove(building("DPO", rows * 2), "template-mismatch", "warn", "chosen and rejected differ before their last turn")
 
 

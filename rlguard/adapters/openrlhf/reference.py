@@ -41,7 +41,7 @@ def forward_pass(call: Call) -> HookBody:
     assert call.outer
     trainer, passes = call.instance, call.outer.notes["passes"]
     yield RUN
-    passes.append(float(call.result[0].detach().float().sum() + call.result[1].detach().float().sum()))
+    passes.append([float(side.detach().float().sum()) for side in call.result[:2]])
     if len(passes) < 2:
         return
     call.has_seen_enough()
@@ -50,7 +50,7 @@ def forward_pass(call: Call) -> HookBody:
         paths = {value(trainer.args, f"{each}.model_name_or_path") for each in ("model", "ref")}
         event = ReferenceGap(
             step=1,
-            kl=(passes[1] - passes[0]) / max(tokens, 1),
+            kl=sum(abs(own - others) for own, others in zip(*passes, strict=True)) / max(tokens, 1),
             tokens=tokens,
             same_weights=lambda: len(paths) == 1 and _reference.has_the_same_weights(trainer.model, trainer.ref_model),
             dropout=lambda: _reference.dropout_in(trainer.model),

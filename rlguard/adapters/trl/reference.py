@@ -52,4 +52,5 @@ def _divergence(trainer: Any, mean_length: float) -> float | None:
     is_plain &= not any(getattr(trainer.args, name, None) for name in ("reference_free", "precompute_ref_log_probs"))
     if not is_plain or not metrics.get("rewards/chosen") or not metrics.get("rewards/rejected"):
         return None
-    return float(-(metrics["rewards/chosen"][-1] + metrics["rewards/rejected"][-1]) / 2 / trainer.beta / mean_length)
+    sides = abs(metrics["rewards/chosen"][-1]) + abs(metrics["rewards/rejected"][-1])  # their signs may differ
+    return float(sides / 2 / trainer.beta / mean_length)

@@ -1,5 +1,7 @@
 """Reads the messages and the tools of a row, in the form that chat templates take."""
 
+import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,8 +19,10 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 
 def all_that_the_assistant_writes(chat: Chat) -> Iterator[str]:
-    """Its reasoning and the arguments of its calls count too."""
-    return _texts_in([message for message in chat if message.get("role") == "assistant"])
+    """Its reasoning and its calls count too. They also come as JSON, as which a tool may repeat the arguments."""
+    yield from _texts_in([message for message in chat if message.get("role") == "assistant"])
+    for call, is_escaped in itertools.product(calls_in(chat), (False, True)):
+        yield json.dumps(call, ensure_ascii=is_escaped, default=str)
 
 
 def name_of(tool: Any) -> str:

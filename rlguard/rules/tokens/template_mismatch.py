@@ -111,7 +111,9 @@ def _teaches_another_role(answer: Answer) -> bool:
     if header and any(_squeezed(stretch).partition(header)[2] for stretch in answer.taught):
         return True
     own = _squeezed(" ".join([*answer.texts, *chats.all_that_the_assistant_writes(answer.chat)]))
-    others = (_start(chats.text_of(each)) for each in answer.chat if each.get("role") != "assistant")
+    others = [_start(chats.text_of(each)) for each in answer.chat if each.get("role") != "assistant"]
+    # A prompt that is found by its length may have swallowed the header and the start.
+    others += [_end(chats.text_of(each)) for each in answer.chat if each.get("role") == "user"]
     return any(len(text) >= _TELLING and text not in own and _is_taught(answer, text) for text in others)
 
 
