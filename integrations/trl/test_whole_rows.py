@@ -101,7 +101,11 @@ def test_a_completion_that_holds_a_tools_output():
     turns = with_a_call("weather")["messages"]
     rows, qwen = [{"prompt": turns[:1], "completion": turns[1:4]}] * 2, _marking("qwen2_5")
     prove(building("SFT", rows, qwen), "template-mismatch", "warn", "a tool's carries loss", "assistant_only_loss=True")
-    untouched(building("SFT", rows, qwen, assistant_only_loss=True))
+    with_the_setting = building("SFT", rows, qwen, assistant_only_loss=True)
+    if VERSION >= (0, 23):
+        untouched(with_the_setting)
+    else:
+        assert "assistant_only_loss" not in prove(with_the_setting, "template-mismatch", "warn").finding.message
 
 
 @KEEPS_BOTH_SIDES
