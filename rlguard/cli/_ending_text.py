@@ -136,10 +136,13 @@ def _who(alike: Sequence[Snapshot]) -> str:
     return numbered("rank", [each.rank or 0 for each in alike]) + (f" of the {role}s" if role else "")
 
 
+def is_gone(checkpoint: str) -> bool:
+    """Some frameworks remove the old one before they save the next. On another machine, nothing shows that."""
+    return os.path.isdir(os.path.dirname(checkpoint)) and not os.path.exists(checkpoint)
+
+
 def _checkpoint(path: str) -> str:
-    """Some frameworks remove the old one before they save the next."""
-    is_gone = os.path.isdir(os.path.dirname(path)) and not os.path.exists(path)
-    return path + (", which is no longer there" if is_gone else "") if path else "this job has saved none"
+    return path + (", which is no longer there" if is_gone(path) else "") if path else "this job has saved none"
 
 
 def _last_seen(run: Snapshot) -> str | None:

@@ -76,14 +76,14 @@ class ProcessLife:
         kind, lives = event["event"], self._lives
         self._last_time = event.get("time", "")
         if kind == "start" and "process" in event:
-            began = self._state.began if self._state else _seconds(event["time"])
+            began = self._state.began if self._state else seconds_of(event["time"])
             whose = {name: event[name] for name in ("host", "pid", "rank", "process")}
             self._state, self._has_exited = Snapshot.parse(whose | {"id": "", "began": began, "seen": began}), False
         elif kind in ("begin", "end"):
             self._has_a_run = True
             lives.add(Snapshot.parse(event))
         elif kind == "exit" and self._state:
-            now, self._has_exited = _seconds(event["time"]), True
+            now, self._has_exited = seconds_of(event["time"]), True
             self._state = Snapshot.parse(vars(self._state) | event | {"began": now, "seen": now, "failed": now})
         elif kind == "death":
             lives.deaths[str(event["process"])] = float(event["died"]), _number(event["signal"])
@@ -110,11 +110,11 @@ class ProcessLife:
             if len(lives.strays) > _MOST:  # a sandbox may run any number of programs that crash
                 lives.strays.remove(min(lives.strays, key=lambda each: (each[1], each[0].seen)))
         elif is_guarded and not self._has_exited:
-            state.seen = max(state.seen, _seconds(self._last_time, default=state.seen))
+            state.seen = max(state.seen, seconds_of(self._last_time, default=state.seen))
             lives.first_unended = min(state, lives.first_unended or state, key=lambda each: each.began)
 
 
-def _seconds(text: str, default: float | None = None) -> float:
+def seconds_of(text: str, default: float | None = None) -> float:
     try:
         return datetime.fromisoformat(text).timestamp()
     except (TypeError, ValueError):

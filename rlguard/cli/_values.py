@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 def rows(course: Course) -> list[Row]:
-    rewards = sorted(name for name in course.curves if name == curves.REWARD or name.startswith(curves.PART))
+    rewards = curves.rewards_among(course.curves)
     found = []
     for name in [*rewards, *(name for name in _FURTHER if name in course.curves)]:
         points = course.curves[name]
@@ -35,12 +35,7 @@ def rows(course: Course) -> list[Row]:
 
 
 def lines(course: Course) -> Iterator[str]:
-    table = [
-        (row.curve, shown(row.first), shown(row.best), shown(row.last), f"best in {steps(row.best_at)}")
-        if row.best_at
-        else (row.curve, shown(row.first), "", shown(row.last), "")
-        for row in rows(course)
-    ]
+    table = [(row.curve, shown(row.first), shown(row.best), shown(row.last), remark(row)) for row in rows(course)]
     if table:
         first, last = course.steps
         table.insert(0, (f"steps {first} to {last}", "first", "best", "last", ""))
@@ -63,5 +58,7 @@ def shown(value: float | None) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
-def steps(point: Point) -> str:
-    return f"step {point.first}" if point.first == point.last else f"steps {point.first} to {point.last}"
+def remark(row: Row) -> str:
+    if not (best := row.best_at):
+        return ""
+    return f"best in step {best.first}" if best.first == best.last else f"best in steps {best.first} to {best.last}"

@@ -69,17 +69,22 @@ class Curves:
         for step, names, values in sorted(numbered, key=operator.itemgetter(0)):
             point, self._latest = self._open, step
             if point is None or step > point.end:
-                closed += [point] if point else []
-                self._steps += point.last - point.first + 1 if point else 0
+                closed += self._close()
                 point = self._open = _Point(step, 1 << (self._steps // _EXACT).bit_length())
             point.last = max(point.last, step)
             self._note(point, step, names, values)
         if self._open and (is_final or (ended is not None and ended >= self._open.end)):
-            self._steps += self._open.last - self._open.first + 1
-            closed.append(self._open)
-            self._open = None
+            closed += self._close()
         if closed and self.run:
             record.write("curves", run=self.run, points=[each.as_json() for each in closed])
+
+    def _close(self) -> list[_Point]:
+        """Return the open point, if there is one."""
+        point, self._open = self._open, None
+        if point is None:
+            return []
+        self._steps += point.last - point.first + 1
+        return [point]
 
     def _note(self, point: _Point, step: int, names: Sequence[str], values: Sequence[Any]) -> None:
         for name, value in zip(names, values, strict=True):

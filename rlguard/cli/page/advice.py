@@ -1,14 +1,14 @@
 """Works out what heads the page: the deepest cause, and the checkpoint to use."""
 
-import os
 import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from datetime import datetime
 from typing import NamedTuple
 
+from rlguard.cli import _ending_text
 from rlguard.cli._job import Job, MergedFinding
+from rlguard.cli._lives import seconds_of
 from rlguard.cli._trainings import Course
 from rlguard.rules import curves
 from rlguard.rules.base import listing
@@ -59,7 +59,8 @@ def _has_ended_it(finding: MergedFinding, job: Job) -> bool:
 def findings_in(course: Course, courses: Sequence[Course], job: Job) -> list[MergedFinding]:
     """Return those that were found from its start to that of the next."""
     end = min((each.began for each in courses if each.began > course.began), default=float("inf"))
-    return [each for each in job.findings.values() if course.began - 0.001 <= _seconds(each) < end]
+    start = course.began - 0.001  # the record gives a finding's time in whole milliseconds
+    return [each for each in job.findings.values() if start <= seconds_of(each.first["time"], default=0.0) < end]
 
 
 def checkpoint(job: Job, courses: Sequence[Course]) -> Checkpoint:
@@ -91,13 +92,4 @@ def _has_recovered(fall: MergedFinding, course: Course) -> bool:
 
 
 def _as_it_is_now(path: str, remark: str) -> Checkpoint:
-    """On another machine, nothing shows whether it is still there."""
-    is_gone = os.path.isdir(os.path.dirname(path)) and not os.path.exists(path)
-    return Checkpoint(path, remark + (" But it is no longer there." if is_gone else ""))
-
-
-def _seconds(finding: MergedFinding) -> float:
-    try:
-        return datetime.fromisoformat(finding.first["time"]).timestamp()
-    except ValueError:
-        return 0.0
+    return Checkpoint(path, remark + (" But it is no longer there." if _ending_text.is_gone(path) else ""))

@@ -45,7 +45,7 @@ class Chart(NamedTuple):
 def of(course: Course, findings: Mapping[int, int]) -> Iterator[Chart]:
     """`findings` has the step of each, by its number on the page."""
     drawn = {*course.curves, *course.undone}
-    rewards = sorted(name for name in drawn if name == curves.REWARD or name.startswith(curves.PART))
+    rewards = curves.rewards_among(drawn)
     for name in [*rewards[:_MOST_CHARTS], *(name for name in _ORDER if name in drawn)]:
         unit, scale = _UNITS.get(name, ("", 1))
         with matplotlib.rc_context(matplotlib.rcParamsDefault), matplotlib.rc_context(_STYLE):
