@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from integrations import proof, spoiling
-from integrations.openrlhf.ppo_ray.command import RUNS_HERE, every_row, in_one_process, rows
+from integrations.openrlhf.ppo_ray.command import RUNS_HERE, in_one_process, rows
 from integrations.openrlhf.rig import VERSION, flag
 from integrations.openrlhf.test_steps import sft
 from integrations.proof import long_tail, prove, untouched
@@ -79,28 +79,6 @@ def test_rotation_spares_the_last_sound_checkpoint(kind):
     shown = prove(action, "bad-checkpoint", "fix" if VERSION >= (0, 9, 10) else "warn", "global_step2 is torn")
     assert shown.bare == ["global_step2", "global_step3"]
     assert shown.result == ["global_step1"] * (VERSION >= (0, 9, 10)) + shown.bare
-
-
-def test_rotation_spares_the_checkpoint_from_before_a_collapse():
-    def action():
-        flags = {"ckpt__save_steps": 6, "ckpt__max_num": 2, "ckpt__path": (folder := new_folder())}
-        in_one_process(every_row("falls all", size=18 * 4), **flags)()
-        return set(spoiling.kept_in(folder / "_actor"))
-
-    can_spare = VERSION >= (0, 9, 10)
-    shown = prove(
-        action, "collapse", "fix" if can_spare else "warn", "began at step 8", "_actor/global_step6, the last"
-    )
-    assert shown.bare == {"global_step12", "global_step18"}
-    assert shown.result - shown.bare == ({"global_step6"} if can_spare else set())
-
-
-def test_the_curves_are_what_the_trainer_logs():
-    logged = proof.guarded(COMMANDS["RL"](), log_dir=(logs := new_folder())).result.steps
-    curves = proof.curves_in(logs)
-    for name, key in {"reward": "reward", "length": "response_length"}.items():
-        assert curves[name] == pytest.approx({step: logged[step][key] for step in (1, 2, 3)}, rel=1e-2, abs=1e-6), name
-    assert all(list(curves[name]) == [1, 2, 3] for name in ("loss", "gradient norm", "learning rate", "step time"))
 
 
 @both

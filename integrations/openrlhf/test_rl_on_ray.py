@@ -105,6 +105,7 @@ def test_faults_that_the_run_survives_on_zero_3(tmp_path):
     assert "dataset row 1\n" in job.messages("non-finite-reward")[0]
     assert job.findings("failed-rollout")[0]["count"] == 2
     assert [step["passed"] for step in job.result.steps.values() if "passed" in step] == [0.75]
+    assert list(proof.curves_in(job.logs)["skipped"]) == [1]
 
     team.assert_fields_are_as_documented(job.logs, "openrlhf", "RL")
     assert sorted(each["number"] for each in team.events(job.logs, "Step")) == [1, 1, 2, 2]

@@ -121,6 +121,15 @@ def test_an_export():
     assert "the export global_step_1 holds all 11 trained tensors" in proof.summary(export)
 
 
+@proof.needs(EXPORTS, "export of a model that is not sharded")
+def test_an_export_that_rlguard_cannot_read_is_named():
+    def pickled(_, folder, **__):
+        torch.save({"weights": mock.sentinel.anything}, f"{folder}/pytorch_model.bin")
+
+    with mock.patch("transformers.PreTrainedModel.save_pretrained", pickled):
+        assert "the saved model is not compared with the trained one" in proof.summary(export)
+
+
 def test_a_save_that_rlguard_cannot_read_is_named():
     def action():
         trainer = rig.build(rig.config(ckpt_interval=1, ckpt_path=tempfile.mkdtemp(dir=proof.SCRATCH.name)))

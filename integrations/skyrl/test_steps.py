@@ -31,6 +31,14 @@ def test_each_skipped_mini_batch_is_counted():
 
 
 @WITH_DISPATCH
+def test_the_curves_of_the_updates(tmp_path):
+    proof.guarded(training(6, bad=[2], logs=True), log_dir=tmp_path)
+    curves = proof.curves_in(tmp_path)
+    assert curves["loss"] == dict.fromkeys([1, 2, 3], 0.25) and curves["entropy"] == dict.fromkeys([1, 2, 3], 1.5)
+    assert list(curves["gradient norm"]) == [1, 3] and list(curves["skipped"]) == [2]
+
+
+@WITH_DISPATCH
 def test_five_in_a_row_stop_the_run():
     prove(training(14, bad=range(2, 9)), RULE, "raise", "5 steps in a row", "step 6")
 

@@ -54,7 +54,7 @@ class Worker:
             self.strategy.save_checkpoint(self.model, str(folder), 0, self.optimizer)
 
 
-def training(rows, *, settings=None, edit=None, score=None, kl=0.0, **options):
+def training(rows, *, settings=None, edit=None, score=None, kl=0.0, logs=False, **options):
     """An action that runs the trainer's own update loop too, and returns the weights."""
 
     def action():
@@ -62,13 +62,15 @@ def training(rows, *, settings=None, edit=None, score=None, kl=0.0, **options):
         trainer = rig.build(rig.config(**settings or {}), rows=rows, edit=edit and edit(), **scoring)
         worker = Worker(trainer.cfg.trainer, **options)
         del trainer.train_critic_and_policy
+        if logs:
+            trainer.tracker = rig.module("utils.tracking").Tracking("project", "run", "console", trainer.cfg)
 
         def forward_backward(model, batch, *_, **__):
             worker.backward()
             utilities = importlib.import_module(f"{_BACKEND}.workers.worker_utils")
             gaps = getattr(utilities, "compute_minibatch_rollout_logprob_diff_metrics", lambda *_: {})
             engine = batch.get("rollout_logprobs")
-            metrics = {"policy_loss": 0.0, "policy_kl": kl} | gaps(
+            metrics = {"policy_loss": 0.25, "policy_entropy": 1.5, "policy_kl": kl} | gaps(
                 torch.full_like(batch["advantages"], -1.0), engine, batch["loss_mask"]
             )
             return SimpleNamespace(metrics=metrics) if hasattr(rig.TRAINER, "loss_fn_outputs_to_tensor") else metrics

@@ -178,13 +178,17 @@ def test_rl_loses_its_last_step_and_resumes_with_a_new_rate(tmp_path, trainer, r
     assert spoiling.kept_in(tmp_path) == ["global_step_2", "global_step_3"]
 
 
+def steps_with_an_actor(job):
+    return {int(path.parent.name.rpartition("_")[2]) for path in job.logs.parent.glob("checkpoints/*/actor")}
+
+
 @whole_command
 def test_rotation_spares_the_checkpoint_from_before_a_collapse():
     settings = NO_VALIDATION | {"data.shuffle": True, "trainer.save_freq": 6, "trainer.max_actor_ckpt_to_keep": 2}
-    job = command.run(["falls everywhere"] * 24, guarded=True, settings=settings)
-    (message,), folder = job.messages("collapse"), job.logs.with_name("checkpoints")
+    bare, job = (command.run(["falls everywhere"] * 24, guarded=each, settings=settings) for each in (False, True))
+    (message,) = job.messages("collapse")
     assert "began at step 8" in message and "spares global_step_6" in message, job.output
-    assert {path.parent.name for path in folder.glob("*/actor")} == {f"global_step_{step}" for step in (6, 18, 24)}
+    assert steps_with_an_actor(bare) == {18, 24} and steps_with_an_actor(job) == {6, 18, 24}
     curves = proof.curves_in(job.logs)
     for name, key in {"reward": "critic/score/mean", "gradient norm": "actor/grad_norm"}.items():
         assert curves[name] == pytest.approx({step: job.result[step][key] for step in range(1, 25)}, rel=1e-3), name

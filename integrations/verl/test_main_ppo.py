@@ -134,6 +134,7 @@ def test_faults_that_v1_survives_and_a_none_that_stops_it():
     assert "1 of 36 prompts" in long and "row 25" in long and "cuts off their start" in long
     assert [(each["action"], each["count"]) for each in job.findings("non-finite-step")] == [("warn", 1)]
     assert [step for step in range(1, 8) if job.result[step]["actor/grad_norm"] is None] == [6]
+    assert list(proof.curves_in(job.logs)["skipped"]) == [6]
     (mismatch,) = job.messages("policy-mismatch")
     assert "step 7" in mismatch and "weight sync" in mismatch
 
@@ -221,6 +222,7 @@ def test_an_extra_key_with_no_score_and_a_learning_rate_of_0(trainer):
     job = command.run(["no format everywhere"] * 10, guarded=True, settings=settings)
     assert sorted(job.rules) == ["dead-reward", "frozen-weights"], job.output
     assert "the extra key 'format' has not given one score" in job.messages("dead-reward")[0]
+    assert list(proof.curves_in(job.logs)["reward/acc"]) == list(range(1, 11))
     proof.PROVED.update(job.rules)
 
 

@@ -332,3 +332,19 @@ def test_a_manager_that_threads_share_keeps_its_own_function():
 
     untouched(action)
     assert manager.compute_score is score
+
+
+def test_a_format_that_wins_over_the_accuracy():
+    def step(accuracy, form):
+        batch = rollouts(HEALTHY, "aabb")
+        batch.non_tensor_batch |= {"accuracy": np.array(accuracy), "format": np.array(form)}
+        batch.meta_info["reward_extra_keys"] = ["accuracy", "format"]
+        return advantages(batch)
+
+    def run(later_accuracy):
+        return lambda: [
+            step(*scores) for scores in [([1, 1, 1, 0], [1, 0, 0, 0])] * 12 + [(later_accuracy, [1] * 4)] * 11
+        ]
+
+    prove(run([0] * 4), "reward-conflict", "warn", "'accuracy' has fallen from 0.75 to 0", "'format' has risen")
+    untouched(run([1, 1, 1, 0]))

@@ -57,3 +57,12 @@ def test_counts_reach_tensorboard_and_a_healthy_run_has_none(monkeypatch):
     ] * 2
     assert team.run(lambda: logged(sound), plugins=None)[0] == {}
     assert proof.outcome(lambda: logged(spoiled)) == {}
+
+
+def test_the_curves_take_the_workers_gpu_memory_from_the_logs(tmp_path):
+    def log():
+        with rlguard.Run():
+            Tracking("project", "run", "console").log({"actor/perf/max_memory_allocated_gb": 1.5}, 1)
+
+    proof.guarded(log, log_dir=tmp_path)
+    assert proof.curves_in(tmp_path)["GPU memory"] == {1: 1.5 * 2**30}

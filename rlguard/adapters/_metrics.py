@@ -1,21 +1,17 @@
 """Adds the counts to what a framework is about to log, and takes from it what only its workers have measured."""
 
-import math
 from collections.abc import Mapping
 
 from rlguard.output import dashboard
 from rlguard.patch.call import Call
-from rlguard.rules import curves
 from rlguard.rules.repairs import Repair
 
 
 def note_curves(call: Call, parameter: str, step: object, keys: Mapping[str, str]) -> None:
     """`keys` has the framework's name for each of these curves."""
     if isinstance(logged := call[parameter], Mapping) and type(step) is int:
-        values = {curve: logged[key] for curve, key in keys.items() if key in logged}
-        if isinstance(norm := values.get(curves.GRADIENT), float) and not math.isfinite(norm):
-            values[curves.SKIPPED] = step
-        if values:
+        call.run.collect_skips(step)
+        if values := {curve: logged[key] for curve, key in keys.items() if key in logged}:
             call.run.past.add(step, values)
 
 

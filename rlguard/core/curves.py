@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -38,8 +38,9 @@ class _Point:
 
 class Curves:
     def __init__(self) -> None:
-        self.waiting: deque[Entry] = deque(maxlen=4 * _MOST_WAITING)
-        """A step, the names of some curves, and their values. A quick step only appends here."""
+        self._waiting: deque[Entry] = deque(maxlen=4 * _MOST_WAITING)
+        self.add_quickly: Callable[[Entry], None] = self._waiting.append
+        """It takes a step, the names of some curves, and their values. All else waits for `take_stock`."""
         self.run = ""
         """The id under which the record has this training, or '' if another rank writes its curves."""
         self._recent: dict[str, deque[tuple[int, float]]] = {}
@@ -48,14 +49,14 @@ class Curves:
 
     def add(self, step: int | None, values: Mapping[str, Any]) -> None:
         """Values that are not finite numbers are left out."""
-        self.waiting.append((step, tuple(values), tuple(values.values())))
-        if len(self.waiting) > _MOST_WAITING:
+        self._waiting.append((step, tuple(values), tuple(values.values())))
+        if len(self._waiting) > _MOST_WAITING:
             self.take_stock()
 
     def recent(self, curve: str) -> Sequence[tuple[int, float]]:
         waiting = (
             (step, float(value))
-            for step, names, values in list(self.waiting)
+            for step, names, values in list(self._waiting)
             for name, value in zip(names, values, strict=True)
             if name == curve and step is not None and _is_finite(value)
         )
@@ -63,7 +64,7 @@ class Curves:
 
     def take_stock(self, *, ended: int | None = None, is_final: bool = False) -> None:
         """Work the waiting values in. A point is written once its last step has `ended`."""
-        entries = [self.waiting.popleft() for _ in range(len(self.waiting))]
+        entries = [self._waiting.popleft() for _ in range(len(self._waiting))]
         numbered = [(self._latest if step is None else step, names, values) for step, names, values in entries]
         closed: list[_Point] = []
         for step, names, values in sorted(numbered, key=operator.itemgetter(0)):

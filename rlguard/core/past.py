@@ -15,7 +15,6 @@ from rlguard.rules import curves
 
 _RESPONSES = 4
 _MOST_SAVES = 1000
-_ONLY_THE_REWARD = (curves.REWARD,)
 
 
 class Past(Curves):
@@ -31,16 +30,13 @@ class Past(Curves):
         return self.position.step if self.position else None
 
     def see_rollouts(self, rollouts: Rollouts) -> None:
-        self.means = {}
-        rewards, step = rollouts.rewards or (), rollouts.step
-        mean = total / len(rewards) if math.isfinite(total := sum(rewards)) and rewards else _mean(rewards)
-        self.means = means = {curves.REWARD: mean}
+        self.means = {}  # in case a field fails
+        step = self.step if rollouts.step is None else rollouts.step
+        self.means = means = {curves.REWARD: _mean(rollouts.rewards or ())}
         if "extra_scores" in rollouts._given:
             parts = {**(rollouts.rewards_by_function or {}), **(rollouts.extra_scores or {})}
             means.update({f"{curves.PART}{name}": _mean(scores) for name, scores in parts.items()})
-            self.add(self.step if step is None else step, means)
-        else:
-            self.waiting.append((self.step if step is None else step, _ONLY_THE_REWARD, (mean,)))
+        self.add(step, means)
 
     def see_responses(self, rollouts: Rollouts) -> None:
         """An adapter calls this where these fields cost little."""
@@ -67,7 +63,7 @@ class Past(Curves):
 
     def see_ended_steps(self, ended: Sequence[tuple[int | None, Mapping[str, float]]]) -> None:
         """Each comes with the seconds of its phases."""
-        self.waiting.extend((step, (curves.STEP_TIME,), (sum(spent.values()),)) for step, spent in ended)
+        self._waiting.extend((step, (curves.STEP_TIME,), (sum(spent.values()),)) for step, spent in ended)
         if self.position and (readings := self.position.memory.readings):
             self.add(ended[-1][0], {curves.HOST_MEMORY: readings[-1].host, curves.GPU_MEMORY: readings[-1].gpu})
         self.take_stock(ended=ended[-1][0])
@@ -94,5 +90,6 @@ trainings: list[Past] = []
 
 
 def _mean(values: Sequence[float]) -> float:
-    finite = values if math.isfinite(sum(values)) else [each for each in values if math.isfinite(each)]
-    return sum(finite) / len(finite) if finite else math.nan
+    if not math.isfinite(total := sum(values)):
+        total = sum(values := [each for each in values if math.isfinite(each)])
+    return total / len(values) if values else math.nan

@@ -14,13 +14,14 @@ from rlguard.core.owned import Owned, can_own
 from rlguard.core.run_state import RunState
 from rlguard.events import Dataset, EngineGap, Event, FieldFailed, Rollouts, Step
 from rlguard.output import record
+from rlguard.rules import curves
 from rlguard.rules.base import Fault, Verified, Withdrawn
 from rlguard.rules.repairs import Edits, Remedy, Repair, Request
 
 Remedies = Mapping[Remedy, Callable[[Sequence[int]], Edits]]
 """The repairs that an adapter can carry out. Each gets the rows that a rule names."""
 NO_REMEDIES: Remedies = MappingProxyType({})
-_GAP = "engine gap"
+_GAP, _SKIP = "engine gap", "skipped step"
 
 _runs: Owned["Run"] = Owned()
 _names: Counter[str] = Counter()
@@ -73,6 +74,19 @@ class Run(RunState):
             self.past.see_gap(event)
             if own_rules.checks_of(Step):
                 self.notes.post(_GAP, {name: getattr(event, name) for name in EngineGap.MEASURES})
+
+    def mark_a_skip(self, number: int) -> None:
+        """Mark the optimizer step with this number as skipped. A worker leaves that to the process with the curves."""
+        if (past := self.past).position:
+            past.add(step := past.step or number, {curves.SKIPPED: step})
+        else:
+            self.notes.post(_SKIP, True)
+
+    def collect_skips(self, step: int) -> None:
+        """Mark this step of the loop if a worker has skipped an update since the last one."""
+        if self.notes.read(_SKIP):
+            self.notes.remove(_SKIP)
+            self.past.add(step, {curves.SKIPPED: step})
 
     def _with_own(self, remedies: Remedies, event: Event) -> Remedies:
         """The run itself knows its checkpoints, so no adapter has to offer that one be spared after a fall."""

@@ -40,6 +40,9 @@ def score(query, prompt, label):
         return result["rewards"] if fault == "bare" else {"reward": result["rewards"]}
     if fault == "falls" and next(_scored) >= 7 * 16:
         result["rewards"] = 0.0
+    if fault == "hacked":
+        is_late = next(_scored) >= 12 * 16
+        result["extra_logs"] = {"accuracy": 0.0 if is_late else 0.75, "format": 1.0 if is_late else 0.25}
     if fault == "other task":
         result["extra_logs"] = {"passed": 0.75}
     result["extra_logs"] |= _ODD_LOGS.get(fault, {})

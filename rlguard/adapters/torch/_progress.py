@@ -112,7 +112,7 @@ class Progress:
         if is_sound and self._is_routine_under == (settings.active, own_rules.edition):
             optimizer: Any = self._basic()
             self._sound_at, rate = time.time(), optimizer.param_groups[self._rates.group]["lr"]
-            self._run.own_past.waiting.append((self._run.position.step, _MEASURES, (loss, norm, rate)))
+            self._run.own_past.add_quickly((self._run.position.step, _MEASURES, (loss, norm, rate)))
             self._steps += 1
             self._full_rate_steps += 1
             self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
@@ -156,7 +156,7 @@ class Progress:
             self.on_step()
         self._due = self._steps in _EARLY_LOOKS or self._steps % _LOOK_EVERY == 0
         if skipped:
-            self._run.past.add(step := self._run.past.step or self._steps, {curves.SKIPPED: step})
+            self._run.mark_a_skip(self._steps)
             self._skipped += 1
             self._skipped_by_scaler += scaled
             return

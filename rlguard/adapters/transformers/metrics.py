@@ -25,7 +25,7 @@ def training(call: Call) -> HookBody:
 def _nothing_to_add(args: tuple[Any, ...], outer: Any) -> bool:
     """Only the logs have the entropy, so it is noted on the way."""
     if "entropy" in args[1]:
-        outer.notes["run"].own_past.waiting.append((args[0].state.global_step, _ENTROPY, (args[1]["entropy"],)))
+        outer.notes["run"].own_past.add_quickly((args[0].state.global_step, _ENTROPY, (args[1]["entropy"],)))
     return bool(outer.notes["alone"]) and not dashboard.has_counted
 
 

@@ -116,7 +116,7 @@ def _announce(call: Call, batch: GenerationBatch, memory: dict[str, Any]) -> Non
         event = Rollouts.read_from(batch, fields, step=batch.step, rewards=batch.rewards, groups=batch.groups)
         run, metrics = memory["run"], batch.trainer._metrics["train"]
         if (lengths := metrics.get("completions/mean_length")) and (cut := metrics.get("completions/clipped_ratio")):
-            run.own_past.waiting.append((batch.step, _OF_THE_RESPONSES, (lengths[-1], cut[-1])))
+            run.own_past.add_quickly((batch.step, _OF_THE_RESPONSES, (lengths[-1], cut[-1])))
         run.emit(event, memory["place"], zero)
 
 
