@@ -26,7 +26,7 @@ class Coverage:
 
     def checked(self, parts: tuple[Part, ...], rule: str) -> None:
         """Note that the rule has judged data of these parts."""
-        if (news := (settings.active, parts, rule)) not in self._once.seen and self._once.is_new(news):
+        if self._once.is_new((settings.active, parts, rule)):
             record.write("checked", run=self._run, parts=parts, rule=rule)
 
     def cannot_watch(self, whose: type, reason: str, *parts: Part, is_usual: bool = False) -> None:

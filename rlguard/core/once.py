@@ -5,17 +5,17 @@ class Once:
     """It remembers which things have come up."""
 
     def __init__(self) -> None:
-        self.seen: dict[object, object] = {}
+        self._seen: dict[object, object] = {}
 
     def is_new(self, thing: object) -> bool:
         """Return True the first time that anyone asks about this thing, from whichever thread."""
-        if thing in self.seen:
+        if thing in self._seen:
             return False
         asker = object()
-        return self.seen.setdefault(thing, asker) is asker
+        return self._seen.setdefault(thing, asker) is asker
 
     def forget(self) -> None:
-        self.seen.clear()
+        self._seen.clear()
 
 
 IN_THIS_PROCESS = Once()

@@ -125,9 +125,7 @@ def _compared(dataset: Any, row: int, table: Any, source: int, header: str) -> I
 
     def why_others(answer: Any) -> Reason:
         has_other_roles = any(each.get("role") != "assistant" for each in _templates.messages_in(answer))
-        is_written_in = header and any(header in text for text in _templates.answers_in(answer or prompt))
-        is_in_it = is_written_in or (prompt is not None and has_other_roles)
-        return template_mismatch.IN_THE_ANSWER if is_in_it else reason()
+        return template_mismatch.IN_THE_ANSWER if prompt is not None and has_other_roles else reason()
 
     for answer, chat, ids, mask in zip(own, chats, sides, masks, strict=True):
         said = _templates.answers_in(chat or answer)

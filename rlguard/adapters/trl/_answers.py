@@ -43,7 +43,7 @@ def compared(tokenizer: Any, args: Any, rows: Mapping[int, Mapping[str, Any]]) -
                 chat=_templates.messages_in(row.get("prompt"), cell),
                 tools=_templates.tools_in(row.get("tools")),
                 teaches_all_roles=mask is None,
-                why_others=functools.partial(_why_others, row, side, header, args),
+                why_others=functools.partial(_why_others, row, side, args),
                 users_header=header,
             )
 
@@ -69,9 +69,7 @@ def _why_lost(tokenizer: Any, row: Mapping[str, Any], cell: Any) -> Reason:
     return _templates.why_answers_start_late(tokenizer, marked or template_mismatch.REWRITTEN, **options)
 
 
-def _why_others(row: Mapping[str, Any], side: str, header: str, args: Any) -> Reason:
-    if header and any(header in text for text in _templates.answers_in(row[side])):
-        return template_mismatch.IN_THE_ANSWER
+def _why_others(row: Mapping[str, Any], side: str, args: Any) -> Reason:
     if row.get("assistant_masks"):
         return _MARKED_TOO_MUCH
     if all(message.get("role") == "assistant" for message in _templates.messages_in(row[side])):

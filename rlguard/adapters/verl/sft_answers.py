@@ -73,18 +73,15 @@ def _compare(dataset: Any) -> tuple[list[Answer], dict[int, Exception]]:
         if len(item["input_ids"]) == limit and item.get("attention_mask", [True])[-1]:  # it is cut even so
             continue
         chat, ids = _sft.chat(dataset, row), item["input_ids"].tolist()
-        said = _templates.answers_in(chat)
-        is_written_in = header and any(header in text for text in said)
         answer = Answer(
             row,
-            said,
+            _templates.answers_in(chat),
             _vocabulary.decode(tokenizer, _vocabulary.encode(tokenizer, whole)),
             _templates.taught_text(tokenizer, ids, item["loss_mask"].tolist()),
             functools.partial(_templates.why_answers_start_late, tokenizer, _ALONE, **_options(dataset, row)),
             seen=None if _sft.has_images(dataset) else _vocabulary.decode(tokenizer, ids),
             chat=_templates.messages_in(chat),
             tools=_templates.tools_in(_tools(dataset, row)),
-            why_others=(lambda: template_mismatch.IN_THE_ANSWER) if is_written_in else None,
             users_header=header,
         )
         sample.append(answer)

@@ -67,8 +67,10 @@ def check(dataset: Dataset) -> Iterator[Fault]:
             continue
         reported.update(wrong)
         first, what = wrong[min(wrong)], f"in {len(wrong)} of {tried} rows that were tried, {flaw}"
-        why = first.why_others if has_it is _teaches_another_role and first.why_others else first.why_not
-        reason = _FILLED_IN if flaw == _NULLS else why()
+        if has_it is _teaches_another_role:
+            reason = _why_another_role(first)
+        else:
+            reason = _FILLED_IN if flaw == _NULLS else first.why_not()
         is_slight = reason is MERGED and 2 * sum(map(_loses_half, wrong.values())) < len(wrong)
         yield in_dataset.fault(RULE, dataset, what, reason, sorted(wrong), routine=is_slight)
 
@@ -115,6 +117,12 @@ def _teaches_another_role(answer: Answer) -> bool:
     # A prompt that is found by its length may have swallowed the header and the start.
     others += [_end(chats.text_of(each)) for each in answer.chat if each.get("role") == "user"]
     return any(len(text) >= _TELLING and text not in own and _is_taught(answer, text) for text in others)
+
+
+def _why_another_role(answer: Answer) -> Reason:
+    if answer.users_header and any(answer.users_header in text for text in (*answer.texts, *answer.optional)):
+        return IN_THE_ANSWER
+    return (answer.why_others or answer.why_not)()
 
 
 def _has_foreign_nulls(answer: Answer, owners: dict[str, set[str]]) -> bool:
