@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _tables
 from rlguard.adapters.verl import _trainer
 from rlguard.core import signals
@@ -14,6 +13,8 @@ from rlguard.events import Plugged, Reason
 from rlguard.patch.guard import RUN, Call, HookBody, Target, guard, instance
 
 _ROLLOUT = "actor_rollout_ref.rollout"
+_BUILT_IN_SCORERS = "verl.utils.reward_score"
+"""Any other function of verl's only wraps the user's."""
 
 
 @guard("verl.trainer.ppo.reward:load_reward_manager", emits=[Plugged], reads=["config"])
@@ -21,7 +22,7 @@ def reward_manager(call: Call) -> HookBody:
     loaded = call.notes["loaded"] = []
     yield RUN
     scorer = getattr(call.result, "compute_score", None)
-    is_verls = _callers.defined_in(_unwrapped(scorer), "verl")
+    is_verls = str(getattr(_unwrapped(scorer), "__module__", "")).startswith(_BUILT_IN_SCORERS)
     # A manager of the user's may load anything, and before 0.7 no hook shows which file a function came from.
     if not type(call.result).__module__.startswith("verl.") or not (loaded or is_verls):
         return
