@@ -1,4 +1,7 @@
-"""Installs the wheel, and the last commit by its git URL, outside the checkout. Each must guard a real TRL run."""
+"""Installs the wheel, and the last commit by its git URL, outside the checkout. Each must guard a real TRL run.
+
+The wheel comes with the extra `html`, and must also make that run's page.
+"""
 
 import json
 import os
@@ -48,8 +51,16 @@ def guards_a_run(source, folder):
     print(f"{source}: installs, and guards a DPO run")
 
 
+def makes_its_page(folder):
+    run(folder / "bin" / "rlguard", "report", "logs", "--html", "run.html", cwd=folder)
+    page = (folder / "run.html").read_text()
+    assert "identical-pair" in page and "data:image/svg+xml" in page
+    print("and it makes the run's page")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", scratch, proof.ROOT)
-        guards_a_run(next(Path(scratch).glob("*.whl")), Path(scratch, "from-wheel"))
+        guards_a_run(f"{next(Path(scratch).glob('*.whl'))}[html]", Path(scratch, "from-wheel"))
+        makes_its_page(Path(scratch, "from-wheel"))
         guards_a_run(f"git+{proof.ROOT.as_uri()}", Path(scratch, "from-git"))
