@@ -25,7 +25,7 @@ def pair_guard_fails_on_rank_1(rig, rank):
 
     with mock.patch.object(policy, "PATIENCE", 1.0):
         if rank:
-            identical_pairs._check_table = None
+            mock.patch.object(identical_pairs, "_announce", None).start()
         return one_identical_pair(rig, 9)
 
 
