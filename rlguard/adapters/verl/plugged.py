@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rlguard.adapters import _callers
 from rlguard.adapters.datasets import _tables
 from rlguard.adapters.verl import _trainer
 from rlguard.core import signals
@@ -21,8 +22,8 @@ _BUILT_IN_SCORERS = "verl.utils.reward_score"
 def reward_manager(call: Call) -> HookBody:
     loaded = call.notes["loaded"] = []
     yield RUN
-    scorer = getattr(call.result, "compute_score", None)
-    is_verls = str(getattr(_unwrapped(scorer), "__module__", "")).startswith(_BUILT_IN_SCORERS)
+    scorer = _unwrapped(getattr(call.result, "compute_score", None))
+    is_verls = _callers.defined_in(scorer, "verl") and scorer.__module__.startswith(_BUILT_IN_SCORERS)
     # A manager of the user's may load anything, and before 0.7 no hook shows which file a function came from.
     if not type(call.result).__module__.startswith("verl.") or not (loaded or is_verls):
         return
