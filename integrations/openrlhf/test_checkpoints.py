@@ -2,8 +2,6 @@
 
 import functools
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +10,7 @@ from integrations.openrlhf.ppo_ray.command import RUNS_HERE, in_one_process, row
 from integrations.openrlhf.rig import VERSION, flag
 from integrations.openrlhf.test_steps import sft
 from integrations.proof import long_tail, prove, untouched
+from integrations.team import new_folder
 
 pytestmark = RUNS_HERE
 COMMANDS = {
@@ -19,10 +18,6 @@ COMMANDS = {
     "RL": lambda size=12, **flags: in_one_process(rows(size=size), **flags),
 }
 both = pytest.mark.parametrize("kind", ["offline", *long_tail("RL")])
-
-
-def new_folder():
-    return Path(tempfile.mkdtemp(dir=proof.SCRATCH.name))
 
 
 def models_part(kind, folder):
