@@ -44,3 +44,12 @@ def torn_on_writing(*patterns):
 
 def kept_in(folder):
     return sorted(path.name for path in Path(folder).glob("global_step*") if any(path.rglob("*model*.pt")))
+
+
+def exports_as_a_pickle():
+    """A model is then saved in a file that cannot be opened without running its code."""
+
+    def pickled(_, folder, **__):
+        torch.save({"weights": mock.sentinel.anything}, f"{folder}/pytorch_model.bin")
+
+    return mock.patch("transformers.PreTrainedModel.save_pretrained", pickled)

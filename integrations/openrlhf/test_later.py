@@ -5,7 +5,7 @@ import pytest
 from integrations import proof, spoiling, unstable
 from integrations.openrlhf.ppo_ray.command import RUNS_HERE, WITH_EXECUTORS, every_row, in_one_process, rows
 from integrations.openrlhf.rig import VERSION
-from integrations.proof import prove
+from integrations.proof import prove, untouched
 from integrations.team import new_folder
 
 pytestmark = RUNS_HERE
@@ -31,6 +31,8 @@ def test_a_format_that_wins_over_the_accuracy():
     action = in_one_process(every_row("hacked all", size=23 * 4))
     shown = prove(action, "reward-conflict", "warn", "'accuracy' has fallen from 0.75 to 0", "'format' has risen")
     assert [shown.bare.steps[step]["accuracy"] for step in (1, 23)] == [0.75, 0]
+    healthy = untouched(in_one_process(every_row("improves all", size=23 * 4)))
+    assert [healthy.steps[step]["format"] for step in (1, 23)] == [0.25, 1]
 
 
 def test_the_curves_are_what_the_trainer_logs():

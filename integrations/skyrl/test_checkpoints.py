@@ -123,10 +123,7 @@ def test_an_export():
 
 @proof.needs(EXPORTS, "export of a model that is not sharded")
 def test_an_export_that_rlguard_cannot_read_is_named():
-    def pickled(_, folder, **__):
-        torch.save({"weights": mock.sentinel.anything}, f"{folder}/pytorch_model.bin")
-
-    with mock.patch("transformers.PreTrainedModel.save_pretrained", pickled):
+    with spoiling.exports_as_a_pickle():
         assert "the saved model is not compared with the trained one" in proof.summary(export)
 
 

@@ -41,8 +41,8 @@ def test_a_placeholder_in_the_text():
     shown = prove(
         training("messages", rows), "image-mismatch", "raise", "2 image placeholders for 1 image", "dataset row 1"
     )
-    # Some processors raise StopIteration, which passes for the end of the epoch.
-    assert isinstance(shown.bare, Crash) or shown.bare.steps == 0
+    # The processor that this release is pinned with raises StopIteration, which passes for the end of the epoch.
+    assert shown.bare.steps == 0 if VERSION == (1, 10, 0) else isinstance(shown.bare, Crash)
 
 
 def test_a_placeholder_that_the_policy_samples():

@@ -1,11 +1,13 @@
 """Agent loops, and settings that name what the run never reaches."""
 
+import functools
 import tempfile
 from pathlib import Path
 
 import pytest
 from verl.trainer.ppo import reward
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.utils import reward_score
 
 from integrations import proof, vocabularies
 from integrations.proof import needs, prove, untouched
@@ -87,6 +89,18 @@ def test_a_scorer_under_a_key_that_is_not_read():
     assert untouched(scoring(*named(READ))) != "default_compute_score"
     untouched(scoring(*named(READ), *named(NOT_READ), f"++{READ}.reward_kwargs.helper=helper.py"))
     untouched(scoring())
+
+
+def test_a_patch_of_the_built_in_scorer_may_read_any_key(monkeypatch):
+    home = reward if hasattr(reward, "default_compute_score") else reward_score
+    built_in = home.default_compute_score
+
+    @functools.wraps(built_in)
+    def patched(*arguments, **keywords):
+        return built_in(*arguments, **keywords)
+
+    monkeypatch.setattr(home, "default_compute_score", patched)
+    assert untouched(scoring(*named(NOT_READ))) == "default_compute_score"
 
 
 @needs(VERSION >= (0, 7, 1), "function that shows which file is loaded")

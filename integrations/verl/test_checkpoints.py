@@ -75,6 +75,22 @@ def test_it_claims_to_spare_only_what_is_left():
     assert ("spares" in run.findings[0].message) == ("global_step_1" in run.result) == (VERSION >= (0, 7, 1))
 
 
+@proof.needs(VERSION >= (0, 5), "checkpoint_config")
+def test_an_export_that_rlguard_cannot_read_is_named():
+    def action():
+        whole = mock.patch(f"{FSDPCheckpointManager.__module__}.get_fsdp_full_state_dict", unsharded)
+        with one_rank(checkpoint_config={"save_contents": ["model", "hf_model"]}) as manager, whole:
+            manager.save_checkpoint(f"{tempfile.mkdtemp(dir=proof.SCRATCH.name)}/global_step_1/actor", global_step=1)
+
+    def unsharded(model, **_):
+        return model.state_dict()
+
+    unread = "the saved model is not compared with the trained one"
+    assert unread not in proof.summary(action)
+    with spoiling.exports_as_a_pickle():
+        assert unread in proof.summary(action)
+
+
 def test_a_new_rate():
     assert prove(loading(rate=1e-5), "bad-resume", "warn", "1e-05, and goes on with 0.01").bare == [0.01]
 

@@ -15,6 +15,7 @@ _ODD_REWARDS = {"NaN": math.nan, "-inf": -math.inf, "None": None, "two": [0.5, 0
 _FIXED_REWARDS = {"0": 0.0, "0.7": 0.7, "0.5": 0.5, "3": 3.0}
 _ODD_LOGS = {"key": {"timeout": 1.0}, "None log": {"accuracy": None}, "text log": {"answer": "four"}}
 _ODD_LOGS["NaN log"] = {"accuracy": math.nan}
+_LATER_LOGS = {"hacked": {"accuracy": 0.0, "format": 1.0}, "improves": {"accuracy": 1.0, "format": 1.0}}
 _scored = itertools.count()
 _FORMS = {
     "list": lambda score: [score],
@@ -40,9 +41,9 @@ def score(query, prompt, label):
         return result["rewards"] if fault == "bare" else {"reward": result["rewards"]}
     if fault == "falls" and next(_scored) >= 7 * 16:
         result["rewards"] = 0.0
-    if fault == "hacked":
+    if fault in _LATER_LOGS:
         is_late = next(_scored) >= 12 * 16
-        result["extra_logs"] = {"accuracy": 0.0 if is_late else 0.75, "format": 1.0 if is_late else 0.25}
+        result["extra_logs"] = dict(_LATER_LOGS[fault]) if is_late else {"accuracy": 0.75, "format": 0.25}
     if fault == "other task":
         result["extra_logs"] = {"passed": 0.75}
     result["extra_logs"] |= _ODD_LOGS.get(fault, {})
