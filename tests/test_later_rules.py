@@ -84,6 +84,40 @@ def test_a_healthy_curve_is_quiet(name, seed):
     assert found(batches(*HEALTHY[name], seed=seed)) == []
 
 
+def of_one_prompt(draws, rate):
+    """Its own chance of a right answer varies widely around the rate."""
+    chance = draws.betavariate(rate, 1 - rate)
+    return [float(draws.random() < chance) for _ in range(8)]
+
+
+CHANCE = {
+    "even scores": lambda draws, _: [draws.random() for _ in range(16)],
+    "around 0": lambda draws, _: [draws.gauss(0, 1) for _ in range(4)],
+    "mostly right": lambda draws, _: [float(draws.random() < 0.85) for _ in range(4)],
+    "seldom right": lambda draws, _: [float(draws.random() < 0.05) for _ in range(16)],
+    "one prompt a batch": lambda draws, _: of_one_prompt(draws, 0.3),
+    "one prompt a batch, and learning": lambda draws, step: of_one_prompt(draws, 0.3 + step / 500),
+}
+
+
+@pytest.mark.parametrize("name", CHANCE)
+def test_a_lucky_stretch_is_no_peak(name):
+    def training(draws):
+        for step in range(1, 151):
+            rewards = CHANCE[name](draws, step)
+            yield Rollouts(step=step, rewards=rewards, groups=[0] * len(rewards))
+
+    findings = found(*(training(random.Random(seed)) for seed in range(40)))
+    assert "collapse" not in {each.rule for each in findings}
+
+
+def test_a_coarse_reward_that_really_falls():
+    draws = random.Random(0)
+    scores = ([float(draws.random() < rate) for _ in range(4)] for rate in [0.85] * 60 + [0.15] * 40)
+    (finding,) = found(Rollouts(step=step, rewards=each) for step, each in enumerate(scores, 1))
+    assert finding.rule == "collapse" and abs(finding.details["began"] - 61) <= 5 and finding.details["step"] <= 85
+
+
 def test_the_kl_term_is_no_part_of_the_level():
     assert found(batches([0.9] * 200, kl_terms=lambda step: [-step / 100] * 2)) == []
 
@@ -207,6 +241,18 @@ def test_a_conflict_among_scores_without_a_weight():
 )
 def test_rewards_that_are_in_no_conflict(curves, fields):
     assert conflicts(curves, **fields) == []
+
+
+@pytest.mark.parametrize("name", ["seldom right", "one prompt a batch"])
+def test_a_rare_reward_comes_and_goes_while_another_rises(name):
+    def training(draws):
+        for step in range(1, 301):
+            right = CHANCE[name](draws, step)
+            scores = {"right": right, "format": [float(draws.random() < 0.2 + step / 400) for _ in right]}
+            yield Rollouts(step=step, rewards=right, rewards_by_function=scores)
+
+    findings = found(*(training(random.Random(seed)) for seed in range(20)))
+    assert "reward-conflict" not in {each.rule for each in findings}
 
 
 def test_the_evidence_has_responses_from_before_and_after(tmp_path):

@@ -31,7 +31,8 @@ def test_a_format_that_wins_over_the_accuracy():
     action = in_one_process(every_row("hacked all", size=23 * 4))
     shown = prove(action, "reward-conflict", "warn", "'accuracy' has fallen from 0.75 to 0", "'format' has risen")
     assert [shown.bare.steps[step]["accuracy"] for step in (1, 23)] == [0.75, 0]
-    healthy = untouched(in_one_process(every_row("improves all", size=23 * 4)))
+    # Both scores are scripted, and at first the same for every response.
+    healthy = untouched(in_one_process(every_row("improves all", size=23 * 4)), allow=["dead-reward"])
     assert [healthy.steps[step]["format"] for step in (1, 23)] == [0.25, 1]
 
 

@@ -46,10 +46,17 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     if level.has_a_new_peak:
         history.reported = None
     # A run without any signal cannot come back, and `no-signal` is about to ask for the cause.
-    history.flat = history.flat + 1 if mean < level.limit and _is_flat(rollouts) and level.is_low(mean) else 0
-    if history.flat == falls.PATIENCE or (level.low_batches == falls.PATIENCE and not history.reported):
-        history.reported = history.reported or _fault(level.fall(), rollouts)
+    history.flat = history.flat + 1 if mean < level.limit and _is_flat(rollouts) else 0
+    if not history.reported and (_is_due(history.flat) or _is_due(level.low_batches)) and level.has_dropped():
+        history.reported = _fault(level.fall(), rollouts)
         yield dataclasses.replace(history.reported)
+    elif history.reported and history.flat == falls.PATIENCE:
+        yield dataclasses.replace(history.reported)
+
+
+def _is_due(streak: int) -> bool:
+    """A noisy run may stay low for long, so the test for chance is not made in every batch."""
+    return streak >= falls.PATIENCE and streak % (falls.PATIENCE // 2) == 0
 
 
 def _is_flat(rollouts: Rollouts) -> bool:

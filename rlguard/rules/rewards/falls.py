@@ -6,15 +6,15 @@ import statistics
 from collections import deque
 from typing import NamedTuple
 
+from rlguard.rules.rewards import chance
+
 WINDOW = 20
 """The level of the reward is the median of so many batches, so that no single batch moves it."""
 PATIENCE = 10
 _FIRST = 5
 """From so many batches on there is a level, as a run may fall at once."""
-_NOISES = 2
 _OF_ITS_SIZE = 0.1
 """A run that has resumed on a plateau has gained nothing, and must not be reported for a drift."""
-_KEPT = 2000
 
 
 class Fall(NamedTuple):
@@ -29,15 +29,17 @@ class Fall(NamedTuple):
 class Level:
     def __init__(self) -> None:
         self.low_batches = 0
-        """So many in a row have had a level that counts as fallen."""
+        """So many in a row have had a level below the limit."""
         self.step = 0
         self.has_a_new_peak = False
         self._window: deque[float] = deque(maxlen=WINDOW)
-        self._history: deque[tuple[int, float]] = deque(maxlen=_KEPT)
+        self._history: deque[tuple[int, float]] = deque(maxlen=chance.KEPT)
         self._start = self._peak = 0.0
         self.limit = -math.inf
         """A reward above this is not low."""
         self._peak_step: int | None = None
+        self._since_peak = 0
+        """So many batches have come, from the first of those that made the peak."""
 
     def add(self, step: int, mean: float) -> None:
         window = self._window
@@ -51,18 +53,19 @@ class Level:
         if self._peak_step is None:
             self._start = level
         self.has_a_new_peak = self._peak_step is None or level > self._peak
+        self._since_peak = size if self.has_a_new_peak else self._since_peak + 1
         if self.has_a_new_peak:
             self._peak, self._peak_step = level, self._history[-(size + 1) // 2][0]
             self.limit = level - max((level - self._start) / 2, _OF_ITS_SIZE * abs(level))
-        self.low_batches = self.low_batches + 1 if level < self.limit and self.is_low(level) else 0
+        self.low_batches = self.low_batches + 1 if level < self.limit else 0
 
-    def is_low(self, reward: float) -> bool:
-        """Return whether it lies below the peak by half of what the run had gained, and by more than noise."""
-        if self._peak_step is None or reward >= self.limit:
+    def has_dropped(self) -> bool:
+        """Return whether the reward has dropped since its peak by more than chance, as a peak is partly luck."""
+        means = [mean for _, mean in self._history]
+        if not chance.has_dropped(means[-self._since_peak :]):
             return False
-        means = [mean for step, mean in self._history if step <= self._peak_step + WINDOW // 2][-5 * WINDOW :]
-        noise = statistics.median([abs(after - before) for before, after in itertools.pairwise(means)] or [0.0])
-        return self._peak - reward > _NOISES * noise
+        # A run that has only wandered has neither risen to its peak nor ended below all that came before.
+        return chance.has_dropped(means) or chance.has_risen(means[: len(means) - self._since_peak + WINDOW])
 
     def fall(self) -> Fall:
         assert self._peak_step is not None

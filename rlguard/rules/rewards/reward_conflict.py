@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rlguard.events import Rollouts
 from rlguard.rules import curves
 from rlguard.rules.base import Fault, Rule, quoted
+from rlguard.rules.rewards import chance
 
 RULE = Rule("reward-conflict", "warn", "rewards", "One reward has lost nearly all that it had, while another has risen")
 
@@ -15,7 +16,7 @@ _WINDOW = 10
 _LEFT = 0.1
 """A reward has lost nearly all if this share of its best is left."""
 _ERRORS = 4
-"""A difference counts from so many standard errors on, so that a rare reward may come and go."""
+"""One level is above another from so many standard errors on."""
 _A_SCORE = re.compile("acc|correct|format|pass|success|.reward|.score|reward.|score.", re.I)
 """A number that has no weight may be anything, such as a count of errors. Only its name shows that it is a score."""
 _A_COST = re.compile("penal|err|fail", re.I)
@@ -31,6 +32,7 @@ class Level(NamedTuple):
 
 class Peak(NamedTuple):
     step: int | None
+    batch: int
     levels: Mapping[str, Level]
     """Those of all the rewards at that time."""
     responses: Sequence[Mapping[str, Any]]
@@ -38,10 +40,15 @@ class Peak(NamedTuple):
 
 class History:
     def __init__(self) -> None:
-        self.step = 0
+        self.step = self.batches = 0
+        self.means: dict[str, deque[tuple[int, float]]] = {}
         self.windows: dict[str, deque[float]] = {}
         self.peaks: dict[str, Peak] = {}
         self.reported: set[str] = set()
+
+    def since(self, peak: Peak, name: str) -> list[float]:
+        """Return a reward's means, from the first of the batches that made the peak."""
+        return [mean for batch, mean in self.means[name] if batch > peak.batch - _WINDOW]
 
 
 @RULE.on(Rollouts, remembers=History, needs=["extra_scores"])
@@ -51,18 +58,26 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     if (rollouts.step or history.step) < history.step:  # train() was called again
         vars(history).update(vars(History()))
     history.step = rollouts.step or history.step
+    history.batches += 1
     levels = {}
     for curve, mean in rollouts.past.means.items():
         if curve != curves.REWARD and not math.isnan(mean):
             name = curve.removeprefix(curves.PART)
             (window := history.windows.setdefault(name, deque(maxlen=_WINDOW))).append(mean)
+            history.means.setdefault(name, deque(maxlen=chance.KEPT)).append((history.batches, mean))
             if len(window) == _WINDOW:
                 levels[name] = _level(window)
     for name in [name for name in levels if name not in history.reported and _is_meant_to_rise(name, rollouts)]:
         peak, now = history.peaks.get(name), levels[name]
         if peak is None or now.mean > peak.levels[name].mean:
-            history.peaks[name] = Peak(rollouts.step, levels, rollouts.past.responses(rollouts))
-        elif _has_lost_it(peak.levels[name], now) and (risen := _risen(name, peak, levels, rollouts)):
+            history.peaks[name] = Peak(rollouts.step, history.batches, levels, rollouts.past.responses(rollouts))
+        elif (
+            _has_lost_it(peak.levels[name], now)
+            and (risen := _risen(name, peak, levels, rollouts))
+            # A rare reward comes and goes, and the best of many windows is partly luck.
+            and chance.has_dropped(history.since(peak, name))
+            and chance.has_risen(history.since(peak, risen))
+        ):
             history.reported.add(name)
             yield _fault(name, risen, peak, levels, rollouts)
 
@@ -80,7 +95,7 @@ def _is_meant_to_rise(name: str, rollouts: Rollouts) -> bool:
 
 def _has_lost_it(best: Level, now: Level) -> bool:
     """A penalty never had anything, however it grows."""
-    return now.mean <= _LEFT * best.mean and best.is_above(Level(0.0, 0.0)) and best.is_above(now)
+    return now.mean <= _LEFT * best.mean and best.is_above(Level(0.0, 0.0))
 
 
 def _risen(fallen: str, peak: Peak, levels: Mapping[str, Level], rollouts: Rollouts) -> str:
