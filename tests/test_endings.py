@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from datetime import datetime, timezone
 from pathlib import Path
 
 import pytest
@@ -238,3 +239,34 @@ def test_a_rank_that_fails_before_its_run_has_begun(script, tmp_path, fault, ran
     command = " ".join(script("raise DistError", main))
     cli("run", "--log-dir", tmp_path / "logs", "--", "sh", "-c", f"RANK=1 {command}; RANK=0 {command}")
     assert (ending(tmp_path / "logs")["rank"], ending(tmp_path / "logs")["exception"]) == (rank, exception)
+
+
+SAVE_FAILS = {"outcome": "crashed", "exception": "OSError", "place": "train.py:9 in save"}
+STOP = {"outcome": "stopped", "rule": "zero-steps"}
+LOST_ACTOR = {"outcome": "crashed", "exception": "ActorDiedError", "is_secondary": True}
+
+
+@pytest.mark.parametrize(
+    ("of_the_run", "of_the_driver", "job", "start", "text"),
+    [
+        ({"outcome": "finished", "phase": ""}, SAVE_FAILS, "01", 0, "crashed after step 7 of 20: OSError"),
+        ({"outcome": "finished", "phase": ""}, STOP, "01", 0, "stopped by the rule zero-steps after step 7"),
+        ({"outcome": "finished", "phase": ""}, LOST_ACTOR, "01", 0, "crashed after step 7 of 20: ActorDiedError"),
+        ({}, STOP, "01", 0, "stopped by the rule zero-steps in step 7"),
+        ({}, LOST_ACTOR, "01", 0, "ended without notice in step 7"),
+        (BUG, SAVE_FAILS, "01", 0, "KeyError"),
+        ({"outcome": "finished"}, {}, "01", 0, "finished"),
+        ({"outcome": "finished"}, SAVE_FAILS, "02", 0, "finished"),  # a reward server on the same cluster
+        ({"outcome": "finished"}, SAVE_FAILS, "01", 70, "finished"),  # a later evaluation, on a new cluster
+    ],
+)
+def test_a_ray_job_ends_with_its_driver(tmp_path, of_the_run, of_the_driver, job, start, text):
+    def line(event, seconds, **fields):
+        moment = datetime.fromtimestamp(1e9 + seconds, timezone.utc).isoformat()
+        whose = {"format": 1, "time": moment, "host": "head", "pid": 1, "rank": None}
+        return json.dumps(whose | {"event": event} | fields) + "\n"
+
+    clocked.write_ranks(tmp_path, 1, lambda _: of_the_run | {"job": "01"})
+    lines = [line("start", start, rlguard="0.3.0", process=""), line("driver", start, job=job)]
+    (tmp_path / "rlguard-head-1-a.jsonl").write_text("".join([*lines, line("exit", 80, **of_the_driver)]))
+    assert text in ending(tmp_path)["text"]

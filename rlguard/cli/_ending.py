@@ -54,6 +54,7 @@ def of(lives: Lives, stopping_rule: str, has_gaps: bool) -> Ending | None:
     leaders = [run for run in known if not run.role]
     leaders += [_uncaught(end, lives) for end in lives.exits.values() if end.outcome]
     current, earlier = _latest_attempt(leaders)
+    current = [_with_its_drivers_end(run, lives) for run in current]
     began = min((run.began for run in current), default=0.0)
     launches = _latest_launches(lives, began)
     workers = [run for run in known if run.role not in ("", LAUNCHER) and run.seen >= began - _SILENCE]
@@ -190,6 +191,17 @@ def _uncaught(end: Snapshot, lives: Lives) -> Snapshot:
     last = max(lives.runs[key_of(end)].values(), key=lambda run: run.seen, default=end)
     kept = ("step", "steps", "rank", "ranks", "checkpoint", "checkpoint_step")
     return dataclasses.replace(end, **{name: getattr(last, name) for name in kept})
+
+
+def _with_its_drivers_end(run: Snapshot, lives: Lives) -> Snapshot:
+    """A Ray job ends with its driver, which may fail in a last save, or over another actor than the one that trains."""
+    driver = lives.failed_drivers.get(run.job)
+    if not (driver and driver.began <= run.began <= driver.failed) or key_of(run) == key_of(driver):
+        return run
+    if run.outcome != "finished" and (run.outcome or driver.is_secondary):  # its own end came first
+        return run
+    taken = ("outcome", "rule", "signal", "exception", "place", "is_secondary", "failed")
+    return dataclasses.replace(run, **{name: getattr(driver, name) for name in taken})
 
 
 def _latest_attempt(runs: list[Snapshot]) -> tuple[list[Snapshot], list[Snapshot]]:

@@ -43,6 +43,8 @@ class Lives:
     """How the processes that had a run have ended. The outcome is empty unless an exception has ended one."""
     strays: list[tuple[Snapshot, bool]] = dataclasses.field(default_factory=list)
     """The processes without a run that an exception has ended, each with whether a guard ran in it."""
+    failed_drivers: dict[str, Snapshot] = dataclasses.field(default_factory=dict)
+    """For each Ray job, the latest driver that an exception has ended. It `began` when it started Ray."""
     first_unended: Snapshot | None = None
     """The earliest process in which a guard ran, and which has not said that it ends."""
     has_a_guarded_exit: bool = False
@@ -71,6 +73,8 @@ class ProcessLife:
         """It stands for the process as a whole. The records of 0.1 and 0.2 give none."""
         self._has_exited = self._has_a_run = self.is_the_launcher = False
         self._last_time = ""
+        self._ray_job: tuple[str, float] | None = None
+        """The job that it drives, and since when."""
 
     def take(self, event: dict[str, Any]) -> None:
         kind, lives = event["event"], self._lives
@@ -85,6 +89,8 @@ class ProcessLife:
         elif kind == "exit" and self._state:
             now, self._has_exited = seconds_of(event["time"]), True
             self._state = Snapshot.parse(vars(self._state) | event | {"began": now, "seen": now, "failed": now})
+        elif kind == "driver" and event["job"]:
+            self._ray_job = str(event["job"]), seconds_of(event["time"])
         elif kind == "death":
             lives.deaths[str(event["process"])] = float(event["died"]), _number(event["signal"])
         elif kind == "launch":
@@ -103,6 +109,10 @@ class ProcessLife:
         if state is None or self.is_the_launcher:
             return
         lives.has_a_guarded_exit |= is_guarded and self._has_exited
+        if self._ray_job and state.outcome:
+            job, began = self._ray_job
+            driver = dataclasses.replace(state, began=began)
+            lives.failed_drivers[job] = max(driver, lives.failed_drivers.get(job, driver), key=lambda each: each.began)
         if self._has_exited and self._has_a_run:
             lives.exits[key_of(state)] = state
         elif state.outcome:

@@ -13,6 +13,7 @@ from rlguard.core.code_places import Frame
 from rlguard.rules.rewards.failed_rollout import INSTALLED
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (\S+)$', re.M)
+_A_STOP = re.compile(r"^rlguard\.GuardError: rlguard\[([^\]\s]+)\]", re.M)
 _LONGEST_CHAIN = 20
 _ON_THE_HOST = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc")
 _ON_A_GPU = re.compile(r"\b(CUDA|HIP|XPU|NPU|MPS)( error:| backend)? out of memory|_STATUS_ALLOC_FAILED")
@@ -23,6 +24,12 @@ def origin(error: BaseException) -> BaseException:
     while any(cls.__name__ == "RayTaskError" for cls in type(error).__mro__):
         error = vars(error)["cause"]
     return error
+
+
+def rule_that_stopped_an_actors_start(error: BaseException) -> str:
+    """Of an exception in an actor's `__init__`, Ray keeps only the text."""
+    found = type(error).__name__ == "ActorDiedError" and _A_STOP.search(str(vars(error).get("error_msg")))
+    return found[1] if found else ""
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -10,7 +10,7 @@ from rlguard.core.lifecycle import following
 from rlguard.core.lifecycle.memory import GpuGauge
 from rlguard.core.lifecycle.watch import LAUNCHER
 from rlguard.core.run import of as run_of
-from rlguard.output import dashboard, log
+from rlguard.output import dashboard, log, record
 from rlguard.patch.guard import RUN, Call, HookBody, guard
 from rlguard.rules.lifecycle import stalled
 from rlguard.rules.repairs import Repair
@@ -39,6 +39,7 @@ def forward_settings(call: Call) -> HookBody:
 def join_the_job(call: Call) -> HookBody:
     """Tell the job what the launcher has said and found, so that no worker repeats it and the metrics count it."""
     yield RUN
+    record.write("driver", job=CHANNEL.job())
     CHANNEL.carry_over(log.notices())
     dashboard.share(CHANNEL)
     if stranded := plugins.out_of_workers_reach():

@@ -14,6 +14,8 @@ def by(error: BaseException) -> dict[str, Any]:
     origin = failures.origin(error)
     if isinstance(origin, GuardError):
         return {"outcome": "stopped", "rule": origin.rule or ""}
+    if rule := failures.rule_that_stopped_an_actors_start(origin):
+        return {"outcome": "stopped", "rule": rule}
     if isinstance(origin, KeyboardInterrupt):
         return {"outcome": "killed", "signal": "SIGINT", "place": failures.place(error)}
     return {
