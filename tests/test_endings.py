@@ -253,6 +253,7 @@ LOST_ACTOR = {"outcome": "crashed", "exception": "ActorDiedError", "is_secondary
         ({"outcome": "finished", "phase": ""}, STOP, "01", 0, "stopped by the rule zero-steps after step 7"),
         ({"outcome": "finished", "phase": ""}, LOST_ACTOR, "01", 0, "crashed after step 7 of 20: ActorDiedError"),
         ({}, STOP, "01", 0, "stopped by the rule zero-steps in step 7"),
+        (LOST_PEER, STOP, "01", 0, "stopped by the rule zero-steps in step 7"),
         ({}, LOST_ACTOR, "01", 0, "ended without notice in step 7"),
         (BUG, SAVE_FAILS, "01", 0, "KeyError"),
         ({"outcome": "finished"}, {}, "01", 0, "finished"),

@@ -198,7 +198,9 @@ def _with_its_drivers_end(run: Snapshot, lives: Lives) -> Snapshot:
     driver = lives.failed_drivers.get(run.job)
     if not (driver and driver.began <= run.began <= driver.failed) or key_of(run) == key_of(driver):
         return run
-    if run.outcome != "finished" and (run.outcome or driver.is_secondary):  # its own end came first
+    # The driver's exit kills the actors one by one, so the run may still have noticed the loss of another.
+    was_taken_along = not driver.is_secondary and (not run.outcome or run.is_secondary)
+    if not (was_taken_along or run.outcome == "finished"):
         return run
     taken = ("outcome", "rule", "signal", "exception", "place", "is_secondary", "failed")
     return dataclasses.replace(run, **{name: getattr(driver, name) for name in taken})
