@@ -16,6 +16,7 @@ from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
 from integrations import checking, proof, spoiling
 from integrations.proof import prove, untouched
+from integrations.team import new_folder
 from integrations.verl import rig, test_sft_command
 from integrations.verl.main_ppo import command
 from integrations.verl.rig import VERSION
@@ -80,7 +81,7 @@ def test_an_export_that_rlguard_cannot_read_is_named():
     def action():
         whole = mock.patch(f"{FSDPCheckpointManager.__module__}.get_fsdp_full_state_dict", unsharded)
         with one_rank(checkpoint_config={"save_contents": ["model", "hf_model"]}) as manager, whole:
-            manager.save_checkpoint(f"{tempfile.mkdtemp(dir=proof.SCRATCH.name)}/global_step_1/actor", global_step=1)
+            manager.save_checkpoint(f"{new_folder()}/global_step_1/actor", global_step=1)
 
     def unsharded(model, **_):
         return model.state_dict()

@@ -1,7 +1,7 @@
 import math
 import re
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,8 +41,7 @@ class Peak(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.step = self.batches = 0
-        self.means: dict[str, deque[tuple[int, float]]] = {}
-        self.windows: dict[str, deque[float]] = {}
+        self.means: dict[str, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=chance.KEPT))
         self.peaks: dict[str, Peak] = {}
         self.reported: set[str] = set()
 
@@ -63,10 +62,9 @@ def check(rollouts: Rollouts, history: History) -> Iterator[Fault]:
     for curve, mean in rollouts.past.means.items():
         if curve != curves.REWARD and not math.isnan(mean):
             name = curve.removeprefix(curves.PART)
-            (window := history.windows.setdefault(name, deque(maxlen=_WINDOW))).append(mean)
-            history.means.setdefault(name, deque(maxlen=chance.KEPT)).append((history.batches, mean))
-            if len(window) == _WINDOW:
-                levels[name] = _level(window)
+            (means := history.means[name]).append((history.batches, mean))
+            if len(means) >= _WINDOW:
+                levels[name] = _level([means[at][1] for at in range(-_WINDOW, 0)])
     for name in [name for name in levels if name not in history.reported and _is_meant_to_rise(name, rollouts)]:
         peak, now = history.peaks.get(name), levels[name]
         if peak is None or now.mean > peak.levels[name].mean:
